@@ -1,0 +1,1 @@
+"""Generates, compiles, caches and attaches the native kernels."""

@@ -1,0 +1,108 @@
+"""Compiles C++ against the installed torch, into a cache that processes share."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import torch
+
+SOURCES = Path(__file__).parent.parent / "cpp"
+TORCH = Path(torch.__file__).parent
+
+
+class BuildError(RuntimeError):
+    """Native code cannot be had. The message says why."""
+
+
+def digest(files: Iterable[Path], *facts: str) -> str:
+    """A short hash of the files' contents and of `facts`."""
+    parts = [path.read_bytes() for path in sorted(files)] + [fact.encode() for fact in facts]
+    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
+
+
+@functools.cache
+def _cache_key() -> str:
+    # The compiler is left out, so that what is built still serves a process that has none.
+    sources = [*(SOURCES / "native").iterdir(), *Path(__file__).parent.glob("*.py")]
+    return f"torch-{torch.__version__}-{platform.machine()}-{digest(sources, str(torch.version.git_version))}"
+
+
+def cache_dir() -> Path:
+    """The folder for this torch, this kind of machine and these sources. It may not exist yet."""
+    root = os.environ.get("SCRIPTOPTIM_CACHE") or os.path.join(
+        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "scriptoptim"
+    )
+    return Path(os.path.abspath(os.path.expanduser(root))) / _cache_key()
+
+
+def compiler() -> list[str]:
+    """The command of the C++ compiler: `CXX`, or the first one on `PATH`."""
+    if sys.platform != "linux":
+        raise BuildError(f"native code is built on Linux only, and this is {sys.platform}")
+    if command := shlex.split(os.environ.get("CXX", "")):
+        if shutil.which(command[0]) is None:
+            raise BuildError(f"no C++ compiler: CXX names '{command[0]}', which is not a program")
+        return command
+    for name in ("c++", "g++", "clang++"):
+        if found := shutil.which(name):
+            return [found]
+    raise BuildError("no C++ compiler: install g++ or clang++, or set CXX")
+
+
+def compile_flags() -> list[str]:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    return ["-std=c++20", "-fPIC", "-Wall", "-Wextra", abi, "-isystem", str(TORCH / "include"), f"-I{SOURCES}"]
+
+
+def link_flags() -> list[str]:
+    return [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
+
+
+def run_compiler(arguments: Sequence[str | Path]) -> None:
+    command = [*compiler(), *map(str, arguments)]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    except OSError as error:
+        raise BuildError(f"the C++ compiler '{command[0]}' did not start: {error.strerror}") from None
+    if result.returncode != 0:
+        raise BuildError(
+            f"the C++ compiler '{command[0]}' failed with status {result.returncode}\n{result.stderr[:4000]}".strip()
+        )
+
+
+@contextlib.contextmanager
+def building(target: Path) -> Iterator[Path | None]:
+    """Yields a path to write `target` at, or None if another process has built it meanwhile.
+
+    `target` appears whole or not at all, and only one process builds it at a time.
+    """
+    compiler()
+    import fcntl  # Not on Windows, which the line above refuses.
+
+    partial = target.with_name(f".{target.name}.partial")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(target.with_name(f".{target.name}.lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if target.exists():
+                yield None
+                return
+            try:
+                yield partial
+                with open(partial, "rb") as written:
+                    os.fsync(written.fileno())
+                partial.replace(target)
+            finally:
+                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise BuildError(
+            f"cannot write to the cache {target.parent}: {error.strerror}; set SCRIPTOPTIM_CACHE to move it"
+        ) from None

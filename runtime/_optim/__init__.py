@@ -1,0 +1,1 @@
+"""The `torch.optim` faces of the rules."""

@@ -1,0 +1,1 @@
+"""Optimizers and collectives across processes."""

@@ -1,0 +1,1 @@
+"""All that compiles to TorchScript. Private: use the names in `scriptoptim`."""

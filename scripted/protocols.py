@@ -1,0 +1,59 @@
+"""The interfaces between the engine and its replaceable parts."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from scriptoptim.scripted.jit import interface
+
+# TorchScript allows no base class, and mypy needs one to match classes by their methods.
+if TYPE_CHECKING:
+    from typing import Protocol
+else:
+    Protocol = object
+
+
+@interface
+class Schedule(Protocol):
+    """Moves the groups' options, in place, as training goes on."""
+
+    def name(self) -> str:
+        pass
+
+    def add_group(self, options: list[dict[str, float]]) -> None:
+        """Sets up the last group of `options`. Called once for each group, in order, also mid-run."""
+        pass
+
+    def advance(self, options: list[dict[str, float]]) -> None:
+        """Called after every applied step."""
+        pass
+
+    def report(self, metric: float, options: list[dict[str, float]]) -> None:
+        pass
+
+    def get_state(self) -> dict[str, list[float]]:
+        pass
+
+    def set_state(self, state: dict[str, list[float]]) -> None:
+        """Takes a state with the keys of `get_state`. Raises before it changes anything."""
+        pass
+
+
+@interface
+class Search(Protocol):
+    """A rule that evaluates the loss several times in a step, and asks its host for each value."""
+
+    def begin(self) -> None:
+        """Forgets an unfinished step."""
+        pass
+
+    def advance(
+        self,
+        params: list[Tensor],
+        loss: float,
+        grads: list[Tensor],
+        state: dict[str, Tensor],
+        options: dict[str, float],
+    ) -> bool:
+        """Takes the loss and gradients at `params` and moves them. True asks for another evaluation."""
+        pass

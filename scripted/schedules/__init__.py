@@ -1,0 +1,1 @@
+"""The schedules that run inside a step."""

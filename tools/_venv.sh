@@ -1,0 +1,16 @@
+# Sourced by the other tools. `enter_venv EXTRAS` makes the checkout's virtual environment, installs the
+# package with those extras in it, and puts it first on PATH.
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+enter_venv() {
+  local torch=${TORCH_VERSION:-2.13.0}
+  local venv=${SCRIPTOPTIM_VENV:-$root/.venv-$torch}
+  local stamp=$venv/.installed-$1
+  if [[ -z ${SCRIPTOPTIM_VENV:-} ]] && ! cmp -s "$root/setup.cfg" "$stamp"; then
+    echo "Installing torch $torch and scriptoptim[$1] in $venv" >&2
+    [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check "torch==$torch" --editable "$root[$1]" >&2
+    cp "$root/setup.cfg" "$stamp"
+  fi
+  export PATH=$venv/bin:$PATH
+}
