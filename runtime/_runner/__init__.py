@@ -1,0 +1,1 @@
+"""Builds the C++ runner and the embedding library, and gathers them for deployment."""

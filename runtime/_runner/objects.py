@@ -1,0 +1,51 @@
+"""Compiles the runner's sources to object files, each cached by its own text and that of its headers."""
+
+import logging
+import platform
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+
+from scriptoptim._native import toolchain
+
+_log = logging.getLogger("scriptoptim")
+
+_FLAGS = ["-O1", "-DUSE_DISTRIBUTED", "-DUSE_RPC", "-DUSE_TENSORPIPE", "-DUSE_C10D_GLOO"]
+# A compiler that has read torch's headers holds over a gigabyte.
+_JOBS = 2
+
+
+def _with_headers(source: Path) -> set[Path]:
+    """`source` and the project's headers that it includes, directly or not."""
+    found: set[Path] = set()
+    waiting = [source]
+    while waiting:
+        path = waiting.pop()
+        if path not in found and path.is_file():
+            found.add(path)
+            for name in re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE):
+                waiting += [path.parent / name, toolchain.SOURCES / name]
+    return found
+
+
+def object_path(source: Path) -> Path:
+    # No path is in the key, so that environments with the same torch share objects.
+    facts = [torch.__version__, str(torch.version.git_version), platform.machine(), *_FLAGS]
+    key = toolchain.digest(_with_headers(source), *facts)
+    return toolchain.cache_dir().parent / "objects" / f"{source.stem}-{key}.o"
+
+
+def _compile(source: Path) -> None:
+    with toolchain.building(object_path(source)) as partial:
+        if partial is not None:
+            _log.info("compiling %s", source.relative_to(toolchain.SOURCES))
+            toolchain.run_compiler([*toolchain.compile_flags(), *_FLAGS, "-c", source, "-o", partial])
+
+
+def compile_objects(sources: Sequence[Path]) -> None:
+    """Makes sure that the `object_path` of each source exists."""
+    with ThreadPoolExecutor(_JOBS) as pool:
+        list(pool.map(_compile, [source for source in sources if not object_path(source).exists()]))

@@ -1,0 +1,45 @@
+#include "runner/artifact.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/empty.h>
+#include <dlfcn.h>
+
+#include "embed/atomic_file.h"
+#include "runner/input_error.h"
+#include "runner/output.h"
+
+namespace scriptoptim {
+
+c10::Device device_of(const Flags& flags) {
+  const std::string name = flags.text("--device").value_or("cpu");
+  if (name == "cpu") return c10::kCPU;
+  // libtorch.so pulls in the GPU back end. Linking it would make every CPU run load that too.
+  ::dlopen("libtorch.so", RTLD_NOW | RTLD_GLOBAL);
+  const c10::Device device = as_input_error([&] { return c10::Device(name); }, "--device " + name + ": ");
+  if (device.is_meta()) throw InputError("--device meta holds no values");
+  try {
+    return at::empty({1}, device).device();
+  } catch (const c10::NotImplementedError&) {
+    throw InputError("--device " + name + " is not available: this libtorch has no support for it");
+  } catch (const std::exception& error) {
+    throw InputError("--device " + name + " is not available: " + message_of(error));
+  }
+}
+
+Optimizer load_artifact(const std::string& path, const Flags& flags) {
+  const std::string kernel = flags.choice("--kernel", {"auto", "native", "portable"});
+  const LoadOptions options{kernel == "auto"     ? Kernel::Auto
+                            : kernel == "native" ? Kernel::Native
+                                                 : Kernel::Portable,
+                            device_of(flags)};
+  if (flags.has("--threads")) at::set_num_threads(static_cast<int>(flags.integer("--threads", 0, 1, 4096)));
+  Optimizer optimizer = as_input_error([&] { return Optimizer(path, options); });
+  if (!optimizer.fallback_reason().empty()) note("running portable; " + optimizer.fallback_reason());
+  return optimizer;
+}
+
+void check_writable(const std::string& path) {
+  as_input_error([&] { AtomicFile probe(path); });
+}
+
+}  // namespace scriptoptim
