@@ -1,0 +1,1 @@
+"""The descriptions behind `scriptoptim.schedules`: they check arguments and build scripted schedules."""

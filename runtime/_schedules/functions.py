@@ -1,0 +1,67 @@
+"""Compiles a user's `lr_lambda` or `scale_fn` into a class that an artifact can hold."""
+
+import functools
+import linecache
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from scriptoptim._schedules.source import rewrite
+from scriptoptim.scripted import jit
+from scriptoptim.scripted.schedules.protocols import Function
+
+_MODULE = "scriptoptim.user_functions"
+
+
+def compile_function(function: Callable[[int], float], argument: str) -> Function:
+    """Raises TypeError, naming the `argument`, for a function that cannot run inside a step."""
+    if not callable(function):
+        hint = "; pass the schedule to the optimizer, as schedule=..."
+        raise TypeError(
+            f"{argument} must be a function, but got {type(function).__name__}"
+            + (hint if isinstance(function, torch.optim.Optimizer) else "")
+        )
+    try:
+        if isinstance(function, torch._C.ScriptFunction):
+            return _compile("def function(x: int) -> float:\n    return float(f(x))\n", (("f", function),))
+        source, namespace = rewrite(function)
+        return _compile(source, tuple(namespace.items()))
+    except Exception as error:
+        raise TypeError(
+            f"{argument} cannot be compiled to TorchScript: {str(error).strip()}\n"
+            "torch.optim.lr_scheduler runs any function on this optimizer, but outside the artifact."
+        ) from error
+
+
+@functools.cache
+def _compile(source: str, namespace: tuple[tuple[str, Any], ...]) -> Function:
+    # TorchScript knows a class by its name alone, and this one may meet those of other processes in a file.
+    name = f"Function_{uuid.uuid4().hex}"
+    filename = f"<{name}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = dict(namespace, __name__=_MODULE)
+    exec(compile(source, filename, "exec"), scope)
+    scope["function"].__name__ = name.lower()
+    compiled = jit.script(scope["function"])
+    _check_cannot_raise(compiled.inlined_graph)
+
+    class UserFunction:
+        def __init__(self) -> None:
+            pass
+
+        def at(self, x: int) -> float:
+            return compiled(x)  # type: ignore[no-any-return]
+
+    UserFunction._jit_override_qualname = f"__torch__.{_MODULE}.{name}"  # type: ignore[attr-defined]
+    jit.script(UserFunction)
+    return UserFunction()
+
+
+def _check_cannot_raise(graph: Any) -> None:
+    """A schedule advances after the parameters are written, when it is too late to fail."""
+    if graph.findAllNodes("prim::PythonOp"):
+        raise ValueError("it calls back into Python")
+    if graph.findAllNodes("prim::RaiseException"):
+        raise ValueError("it may raise or fail an assertion in the middle of a step")

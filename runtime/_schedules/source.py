@@ -1,0 +1,123 @@
+"""Rewrites a user's function of one integer as source that TorchScript accepts.
+
+TorchScript refuses what such functions usually are: lambdas and partials, with no annotations, that read
+numbers from outside and return an int on one path and a float on another.
+"""
+
+import ast
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+
+def rewrite(function: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
+    """Returns the source of `def function(x: int) -> float`, and the outer names that it still uses."""
+    parameters = inspect.signature(function).parameters
+    positional: tuple[Any, ...] = ()
+    while isinstance(function, functools.partial):
+        function, positional = function.func, function.args + positional
+    if inspect.ismethod(function):
+        function, positional = function.__func__, (function.__self__, *positional)
+    if not isinstance(function, FunctionType):
+        raise ValueError(f"it is a {type(function).__name__}, not a function written in Python")
+    if not parameters or any(p.default is p.empty for p in list(parameters.values())[1:]):
+        raise ValueError("it must take exactly one argument")
+
+    argument, *defaulted = parameters
+    bound = dict(zip(inspect.signature(function).parameters, positional, strict=False))
+    bound |= {name: parameters[name].default for name in defaulted}
+    outer = inspect.getclosurevars(function)
+    namespace = {**function.__globals__, **outer.nonlocals, **bound}
+
+    node = _definition(function)
+    body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
+    nodes = [child for statement in body for child in ast.walk(statement)]
+    assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    rewriter = _Rewriter(namespace, assigned | {argument})
+    prelude = [f"{name} = {_literal(bound[name])}" for name in sorted(assigned & bound.keys())]
+
+    tree = ast.parse(f"def function({argument}: int) -> float: pass")
+    definition = tree.body[0]
+    assert isinstance(definition, ast.FunctionDef)
+    definition.body = ast.parse("\n".join(prelude)).body + [rewriter.visit(statement) for statement in body]
+    used = {n.id for n in ast.walk(definition) if isinstance(n, ast.Name)} - rewriter.local
+    source = ast.unparse(ast.fix_missing_locations(tree)) + "\n"
+    return source, {name: namespace[name] for name in sorted(used & namespace.keys())}
+
+
+def _definition(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
+    code = function.__code__
+    try:
+        lines, _ = inspect.findsource(code)
+    except OSError:
+        raise ValueError("its source cannot be found; define it in a file") from None
+    found: list[ast.FunctionDef | ast.Lambda] = []
+    for node in ast.walk(ast.parse("".join(lines))):
+        if isinstance(node, ast.Lambda | ast.FunctionDef):
+            first_line = min(n.lineno for n in [node, *getattr(node, "decorator_list", [])])
+            if (getattr(node, "name", "<lambda>"), first_line) == (code.co_name, code.co_firstlineno):
+                found.append(node)
+    if len(found) > 1 and hasattr(code, "co_positions"):
+        # Several lambdas share the line. Ours is the innermost one whose body holds its instructions.
+        starts = {(row, column) for row, _, column, end in code.co_positions() if row and column and end}
+        found = [node for node in found if isinstance(node, ast.Lambda) and _holds(node.body, starts)][-1:]
+    if len(found) != 1:
+        raise ValueError("its source cannot be told apart; define it on a line of its own")
+    return found[0]
+
+
+def _holds(body: ast.expr, positions: set[tuple[int, int]]) -> bool:
+    start, end = (body.lineno, body.col_offset), (body.end_lineno or 0, body.end_col_offset or 0)
+    return any(start <= position < end for position in positions)
+
+
+def _literal(value: object) -> str | None:
+    """Source for a plain value, or None for any other."""
+    if isinstance(value, bool | str):
+        return repr(value)
+    if isinstance(value, numbers.Integral):
+        return repr(int(value))
+    if isinstance(value, numbers.Real):
+        return repr(float(value)) if math.isfinite(value) else f"float('{float(value)}')"
+    if isinstance(value, list | tuple) and all(isinstance(item, numbers.Real) for item in value):
+        whole = all(isinstance(item, numbers.Integral) for item in value)
+        return "[" + ", ".join(str(_literal(item if whole else float(item))) for item in value) + "]"
+    return None
+
+
+class _Rewriter(ast.NodeTransformer):
+    """Replaces outer numbers by their present values, and makes every result a float."""
+
+    def __init__(self, namespace: dict[str, Any], local: set[str]) -> None:
+        self.namespace = namespace
+        self.local = local
+
+    def visit(self, node: ast.AST) -> Any:
+        if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and self._is_outer(node):
+            try:
+                literal = _literal(eval(ast.unparse(node), dict(self.namespace)))
+            except (NameError, AttributeError, LookupError):
+                # The compiler reports it, with the place.
+                literal = None
+            if literal is not None:
+                return ast.parse(literal, mode="eval").body
+        node = self.generic_visit(node)
+        if isinstance(node, ast.Return) and node.value is not None:
+            node.value = _as_float(node.value)
+        return node
+
+    def _is_outer(self, node: ast.AST) -> bool:
+        return not any(
+            isinstance(child, ast.Call) or (isinstance(child, ast.Name) and child.id in self.local)
+            for child in ast.walk(node)
+        )
+
+
+def _as_float(node: ast.expr) -> ast.expr:
+    if isinstance(node, ast.IfExp):
+        return ast.IfExp(node.test, _as_float(node.body), _as_float(node.orelse))
+    return ast.Call(ast.Name("float", ast.Load()), [node], [])
