@@ -7,3 +7,13 @@ def runner():
     from scriptoptim._runner.build import build_runner
 
     return build_runner()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    """A pool of real ranks: `ranks.run(case, *args, size=2)`."""
+    from rank_pool import RankPool
+
+    pool = RankPool()
+    yield pool
+    pool.close()

@@ -1,0 +1,117 @@
+"""Before a broadcast, ranks make sure that they hold the same things. If not, all raise the same error.
+
+Tensors are read through `map`, whose loop is in C: with small tensors, this would otherwise be the main cost.
+"""
+
+import functools
+import itertools
+import operator
+import zlib
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from scriptoptim.distributed import _groups
+
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+
+def agree(tensors: list[Tensor], src: int, group: dist.ProcessGroup, buffer_size: int) -> list[int]:
+    """Returns each tensor's kind, which is negative if it is sparse. The usual cost is one small exchange."""
+    kinds: list[int] = []
+    # 0 stands for a fault, of which the other ranks must hear before this one raises.
+    mark, fault = 0, None
+    try:
+        _check_arguments(tensors, src, group, buffer_size)
+        kinds, shapes = _survey(tensors, dist.get_rank() != src)
+        # The hash of a tuple of ints, unlike that of a str, is the same in every process.
+        mark = hash((src, buffer_size, tuple(kinds), shapes)) | 1
+    except Exception as error:
+        fault = error
+
+    extremes = torch.tensor([mark, -mark], device=_groups.home_device(group))
+    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
+    if mark != 0 and extremes.tolist() == [mark, -mark]:
+        return kinds
+    raise_together(fault, group)
+    raise ValueError(_first_difference(_groups.gather(_claims(tensors, src, buffer_size), group)))
+
+
+def raise_together(fault: Exception | None, group: dist.ProcessGroup) -> None:
+    """Raises on every rank if any has a fault."""
+    report = None if fault is None else (isinstance(fault, TypeError), str(fault))
+    for rank, found in _groups.gather(report, group).items():
+        if found is not None:
+            raise (TypeError if found[0] else ValueError)(f"on rank {rank}, {found[1]}") from fault
+
+
+def check_src(src: int, group: dist.ProcessGroup) -> None:
+    members = dist.get_process_group_ranks(group)
+    if not isinstance(src, int) or src not in members:
+        raise ValueError(
+            f"src is {src!r}, but it must be the global rank of a member of the group: {members}"
+        )
+
+
+def _check_arguments(tensors: list[Tensor], src: int, group: dist.ProcessGroup, buffer_size: int) -> None:
+    check_src(src, group)
+    if not isinstance(buffer_size, int) or not 0 < buffer_size < 2**63:
+        raise ValueError(f"buffer_size is {buffer_size!r}, but it must be a positive int, in bytes")
+    if not isinstance(tensors, list):
+        raise TypeError(f"tensors must be an iterable of tensors, not one {type(tensors).__name__}")
+    if not all(map(_is_plain, set(map(type, tensors)))):
+        index, kind = next(entry for entry in enumerate(map(type, tensors)) if not _is_plain(entry[1]))
+        raise TypeError(f"entry {index} is a {kind.__name__}, not a plain tensor")
+
+
+def _is_plain(kind: type) -> bool:
+    """Whether this is a tensor class whose values lie in its own memory, unlike DTensor."""
+    return issubclass(kind, Tensor) and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
+@functools.cache
+def _kind(dtype: torch.dtype, layout: torch.layout, is_cpu: bool) -> int:
+    """A number that is the same on every rank. It is even for the ordinary tensors of the CPU."""
+    unusual = not is_cpu or layout != torch.strided or dtype in _QUANTIZED
+    number = 2 * zlib.crc32(f"{dtype} {layout} {is_cpu}".encode()) + unusual
+    return number if layout == torch.strided else -number
+
+
+def _survey(tensors: list[Tensor], receiving: bool) -> tuple[list[int], tuple[torch.Size, ...]]:
+    kinds = list(itertools.starmap(_kind, map(operator.attrgetter("dtype", "layout", "is_cpu"), tensors)))
+    unusual = ["meta", "quantized", "mkldnn"] if any(kind % 2 for kind in set(kinds)) else []
+    for name in ["nested", *unusual]:
+        if any(found := list(map(operator.attrgetter(f"is_{name}"), tensors))):
+            raise ValueError(f"tensor {found.index(True)} is a {name} tensor, which cannot be broadcast")
+    if receiving and (min(kinds, default=0) < 0 or not all(map(Tensor.is_contiguous, tensors))):
+        for index, tensor in enumerate(tensors):
+            if kinds[index] > 0 and _is_expanded(tensor):
+                raise ValueError(
+                    f"tensor {index} is expanded: its elements share memory, so cannot be written"
+                )
+    return kinds, tuple(map(operator.attrgetter("shape"), tensors))
+
+
+def _is_expanded(tensor: Tensor) -> bool:
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    return tensor.numel() > 0 and any(size > 1 and stride == 0 for size, stride in dimensions)
+
+
+def _claims(tensors: list[Tensor], src: int, buffer_size: int) -> dict[str, str]:
+    claims = {"src": src, "buffer_size": buffer_size, "the number of tensors": len(tensors)}
+    for index, tensor in enumerate(tensors):
+        facts = {"shape": list(tensor.shape), "dtype": tensor.dtype, "layout": tensor.layout}
+        for name, value in {**facts, "device": tensor.device.type}.items():
+            claims[f"the {name} of tensor {index}"] = value  # type: ignore[assignment]
+    return {subject: str(value) for subject, value in claims.items()}
+
+
+def _first_difference(claims: dict[int, dict[str, str]]) -> str:
+    (first, expected), *others = claims.items()
+    return next(
+        f"ranks disagree on {subject}: {value} on rank {first}, but {found[subject]} on rank {rank}"
+        for subject, value in expected.items()
+        for rank, found in others
+        if found[subject] != value
+    )

@@ -1,0 +1,96 @@
+"""The Python host of the scripted broadcast."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from scriptoptim.distributed import _agreement, _groups
+from scriptoptim.scripted import buckets, collectives, jit
+
+
+def broadcast_coalesced(
+    tensors: Iterable[Tensor],
+    src: int = 0,
+    group: dist.ProcessGroup | None = None,
+    buffer_size: int = 25 * 2**20,
+) -> None:
+    """Copies the tensors of rank `src` into those of the group's other ranks, in few messages.
+
+    Every rank of the group calls it, with tensors of the same shapes, dtypes, layouts and kinds of device.
+    If they differ, every rank raises and nothing is written.
+
+    Args:
+        tensors: Dense or sparse, of any dtypes and strides, on any mix of devices.
+        src: A global rank, as in `torch.distributed.broadcast`.
+        group: The process group; the world by default.
+        buffer_size: The most bytes in a message. The extra memory stays within twice this.
+    """
+    group = _groups.resolve(group)
+    if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor):
+        tensors = list(tensors)
+    listed = cast(list[Tensor], tensors)
+    kinds = _agreement.agree(listed, src, group, buffer_size)
+    counts = list(map(Tensor.numel, listed))
+    sparse = [index for index, kind in enumerate(kinds) if kind < 0]
+    for index in sparse:
+        counts[index] = 0
+
+    accelerator = torch.accelerator.current_accelerator()
+    unserved = {"cpu", accelerator.type if accelerator else "cpu"} - set(_groups.device_types(group))
+    carriers = {kind: _groups.home_device(group) for kind in unserved}
+    root, broadcast = dist.get_group_rank(group, src), _scripted()
+    # Inference mode lets leaves be written, and halves the cost of a view. The optimising executor has
+    # nothing to gain here, and would compile again whenever the shapes change.
+    with torch.inference_mode(), torch.jit.optimized_execution(False):
+        broadcast(listed, kinds, counts, buffer_size, group.boxed(), root, group.rank() == root, carriers)
+    for index in sparse:
+        _send_sparse(listed[index], src, group, buffer_size)
+
+
+@functools.cache
+def _scripted() -> Callable[..., None]:
+    jit.script(buckets.Bucket)
+    return jit.script(collectives.broadcast)  # type: ignore[no-any-return]
+
+
+@torch.no_grad()
+def _send_sparse(tensor: Tensor, src: int, group: dist.ProcessGroup, buffer_size: int) -> None:
+    """Only the source knows how many entries there are, so it first describes its indices and values."""
+    parts = _parts(tensor.detach())
+    coalesced = tensor.is_sparse and tensor.is_coalesced()
+    outline: list[Any] = [[(part.shape, part.dtype) for part in parts], coalesced]
+    dist.broadcast_object_list(outline, src, group)
+    receiving = dist.get_rank() != src
+    if receiving:
+        parts = [torch.empty(shape, dtype=dtype, device=tensor.device) for shape, dtype in outline[0]]
+    broadcast_coalesced(parts, src, group, buffer_size)
+    if not receiving:
+        return
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if tensor.is_sparse:
+            indices, values = parts
+            # Emptied first, as a tensor with entries cannot change its number of sparse dimensions.
+            tensor.sparse_resize_and_clear_(tensor.shape, len(indices), values.dim() - 1)
+            tensor.copy_(
+                torch.sparse_coo_tensor(
+                    indices, values, tensor.shape, check_invariants=False, is_coalesced=outline[1]
+                )
+            )
+        else:
+            compressed, plain, values = parts
+            received = torch.sparse_compressed_tensor(
+                compressed, plain, values, tensor.shape, layout=tensor.layout, check_invariants=False
+            )
+            tensor.resize_as_sparse_(received).copy_(received)
+
+
+def _parts(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_sparse:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]

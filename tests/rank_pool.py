@@ -1,0 +1,96 @@
+"""Real ranks for tests. The processes are shared by all cases, and each case has a new process group."""
+
+import datetime
+import multiprocessing
+import multiprocessing.connection
+import os
+import tempfile
+import traceback
+import warnings
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = 120
+_place = {}
+
+
+def join_world(backend="gloo"):
+    """Makes the world of the case that is running. A case may destroy it and call this again."""
+    _place["worlds"] += 1
+    store = dist.FileStore(f"{_place['folder']}/{_place['worlds']}", _place["size"])
+    if backend == "nccl":
+        torch.cuda.set_device(_place["rank"])
+    timeout = datetime.timedelta(seconds=TIMEOUT)
+    dist.init_process_group(
+        backend, store=store, rank=_place["rank"], world_size=_place["size"], timeout=timeout
+    )
+
+
+def _serve(rank, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    torch.set_num_threads(1)
+    while True:
+        try:
+            case, args, size, backend, folder = pipe.recv()
+        except EOFError:
+            return
+        try:
+            _place.update(rank=rank, size=size, folder=folder, worlds=0)
+            join_world(backend)
+            torch.manual_seed(rank)
+            with warnings.catch_warnings():
+                warnings.simplefilter("error")
+                result = case(rank, *args)
+            pipe.send((True, result))
+        except BaseException:
+            pipe.send((False, traceback.format_exc()))
+        # Not before all have finished: closing a connection fails a peer that still uses it.
+        pipe.recv()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+class RankPool:
+    def __init__(self):
+        self._workers = []
+
+    def run(self, case, *args, size=2, backend="gloo"):
+        """Calls `case(rank, *args)` on `size` ranks and returns their results (no tensors)."""
+        context = multiprocessing.get_context("spawn")
+        for rank in range(len(self._workers), size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(rank, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+        pipes = [pipe for _, pipe in self._workers[:size]]
+        with tempfile.TemporaryDirectory() as folder:
+            try:
+                for pipe in pipes:
+                    pipe.send((case, args, size, backend, folder))
+                results = self._collect(pipes)
+            except BaseException:
+                self.close()
+                raise
+        for pipe in pipes:
+            pipe.send(None)
+        return results
+
+    @staticmethod
+    def _collect(pipes):
+        results = {}
+        while waiting := [pipe for pipe in pipes if pipe not in results]:
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
+            assert ready, f"ranks {[pipes.index(pipe) for pipe in waiting]} hang"
+            for pipe in ready:
+                passed, results[pipe] = pipe.recv()
+                assert passed, f"on rank {pipes.index(pipe)}:\n{results[pipe]}"
+        return [results[pipe] for pipe in pipes]
+
+    def close(self):
+        for process, pipe in self._workers:
+            process.kill()
+            process.join()
+            pipe.close()
+        self._workers.clear()
