@@ -59,7 +59,8 @@ def compiler() -> list[str]:
 
 def compile_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return ["-std=c++20", "-fPIC", "-Wall", "-Wextra", abi, "-isystem", str(TORCH / "include"), f"-I{SOURCES}"]
+    headers = [f"-isystem{TORCH / folder}" for folder in ("include", "include/torch/csrc/api/include")]
+    return ["-std=c++20", "-fPIC", "-Wall", "-Wextra", abi, *headers, f"-I{SOURCES}"]
 
 
 def link_flags() -> list[str]:
