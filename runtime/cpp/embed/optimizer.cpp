@@ -111,7 +111,9 @@ void Optimizer::set_option(int64_t group, const std::string& name, double value)
 
 std::string Optimizer::describe() const { return call("describe").toStringRef(); }
 
-int64_t Optimizer::steps() const { return engine_of(module_).attr("steps").toInt(); }
+int64_t Optimizer::steps() const {
+  return engine_of(module_).attr("store").toObjectRef().getAttr("steps").toInt();
+}
 
 bool Optimizer::is_job() const { return module_.find_method("train_step").has_value(); }
 
