@@ -1,0 +1,90 @@
+"""What `scriptoptim inspect` tells about an artifact."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+
+
+def _interrupted_run(host_state: dict[str, Tensor]) -> dict[str, int] | None:
+    """The place that the runner keeps in a checkpoint; see cpp/runner/place.cpp."""
+    if "train.version" not in host_state or int(host_state["train.version"]) != 1:
+        return None
+    run = {key: int(host_state[f"train.{key}"]) for key in ("batches_done", "rows", "batch_size", "seed")}
+    return run | {"shuffle": bool(host_state["train.shuffle"])}
+
+
+def summarise(module: Any, path: Path) -> dict[str, Any]:
+    """`describe()`, and what the file adds to it."""
+    params = module.params()
+    state = [tensor for key, tensor in module.get_state().items() if key.startswith("state.")]
+    summary: dict[str, Any] = json.loads(module.describe())
+    return summary | {
+        "kind": "job" if hasattr(module, "train_step") else "optimizer",
+        "shapes": [list(param.shape) for param in params],
+        "dtypes": [str(param.dtype).removeprefix("torch.") for param in params],
+        "sizes": {
+            "tensors": len(params),
+            "elements": sum(param.numel() for param in params),
+            "param_bytes": _bytes(params),
+            "state_bytes": _bytes(state),
+            "file_bytes": path.stat().st_size,
+        },
+        "interrupted_run": _interrupted_run(module.host_state),
+    }
+
+
+def _size(count: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= scale:
+            return f"{count / scale:.1f} {unit}"
+    return f"{count} B"
+
+
+def _options(options: dict[str, float | None]) -> str:
+    return ", ".join(
+        f"{name}={'inf' if value is None else format(value, 'g')}" for name, value in options.items()
+    )
+
+
+def _tensors(count: int) -> str:
+    return "1 tensor" if count == 1 else f"{count} tensors"
+
+
+def readable(summary: dict[str, Any]) -> str:
+    sizes = summary["sizes"]
+    dtypes = ", ".join(dict.fromkeys(summary["dtypes"]))
+    rows = {
+        "kind": summary["kind"],
+        "format": f"{summary['format']}, from torch {summary['torch']}",
+        "rule": summary["rule"],
+        "schedule": summary["schedule"] or "none",
+        **{
+            key: summary[key] for key in ("max_grad_norm", "skip_nonfinite", "master_weights") if summary[key]
+        },
+        "steps": f"{summary['steps']} applied, {summary['skipped']} skipped",
+        "parameters": f"{_tensors(sizes['tensors'])}, {sizes['elements']:,} elements, {dtypes}",
+        "sizes": ", ".join(
+            f"{label} {_size(sizes[key])}"
+            for label, key in (
+                ("parameters", "param_bytes"),
+                ("state", "state_bytes"),
+                ("file", "file_bytes"),
+            )
+        ),
+    }
+    for index, group in enumerate(summary["groups"]):
+        rows[f"group {index}"] = f"{_tensors(group['params'])}: {_options(group['options'])}"
+    if run := summary["interrupted_run"]:
+        flags = f"--batch-size {run['batch_size']} --seed {run['seed']}{'' if run['shuffle'] else ' --no-shuffle'}"
+        rows["interrupted"] = (
+            f"after {run['batches_done']} batches of a run on {run['rows']} rows, with {flags}"
+        )
+    width = max(map(len, rows))
+    return "\n".join(f"{label:{width}}  {value}" for label, value in rows.items())
