@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from scriptoptim.scripted.batch import Batch
 from scriptoptim.scripted.jit import interface
 
 # TorchScript allows no base class, and mypy needs one to match classes by their methods.
@@ -11,6 +12,33 @@ if TYPE_CHECKING:
     from typing import Protocol
 else:
     Protocol = object
+
+
+@interface
+class Rule(Protocol):
+    """An optimizer's mathematics.
+
+    Always called through this interface: inlined, an in-place foreach call on a list built nearby
+    looks like dead code to the compiler and is deleted.
+    """
+
+    def init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
+        """The first state. Which entries it has may depend on which options are zero."""
+        pass
+
+    def update(self, batch: Batch, options: dict[str, float]) -> None:
+        pass
+
+
+@interface
+class Fused(Protocol):
+    """One of torch's operators that does a rule's whole update."""
+
+    def takes(self, param: Tensor) -> bool:
+        pass
+
+    def update(self, batch: Batch, options: dict[str, float]) -> None:
+        pass
 
 
 @interface

@@ -1,0 +1,55 @@
+// Decides whether a tensor can be read as a plain run of reals.
+#pragma once
+
+#include <c10/core/TensorImpl.h>
+
+#include <optional>
+
+#include "native/abi.h"
+
+namespace scriptoptim::native {
+
+inline std::optional<Type> real_type(c10::ScalarType type) {
+  switch (type) {
+    case c10::kFloat:
+    case c10::kComplexFloat:
+      return Type::kFloat;
+    case c10::kDouble:
+    case c10::kComplexDouble:
+      return Type::kDouble;
+    case c10::kBFloat16:
+      return Type::kBFloat16;
+    case c10::kHalf:
+      return Type::kHalf;
+    default:
+      return std::nullopt;
+  }
+}
+
+// Null unless the elements fill one stretch of CPU memory that holds their very values. Any further
+// dispatch key means that it may not: a subclass, a conjugate or negative view, a batched tensor.
+inline char* plain_data(c10::TensorImpl& tensor, bool to_write) {
+  static const c10::DispatchKeySet kPlain({c10::DispatchKey::CPU, c10::DispatchKey::ADInplaceOrView,
+                                           c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutocastCPU});
+  if ((tensor.key_set() | kPlain) != kPlain || !tensor.has_storage() || tensor.numel() == 0) return nullptr;
+  if (!tensor.is_contiguous() && !tensor.is_non_overlapping_and_dense()) return nullptr;
+  const c10::Storage& storage = tensor.unsafe_storage();
+  const std::size_t width = tensor.itemsize(), offset = tensor.storage_offset() * width;
+  if (storage.nbytes() < offset + tensor.numel() * width) return nullptr;
+  void* start = to_write ? storage.mutable_data() : const_cast<void*>(storage.data());
+  return start ? static_cast<char*>(start) + offset : nullptr;
+}
+
+// Whether two dense tensors have one shape and keep their elements in one order.
+inline bool lines_up(const c10::TensorImpl& a, const c10::TensorImpl& b) {
+  const c10::IntArrayRef sizes = a.sizes(), others = b.sizes();
+  if (sizes.size() != others.size()) return false;
+  const bool contiguous = a.is_contiguous() && b.is_contiguous();
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != others[dim]) return false;
+    if (!contiguous && sizes[dim] != 1 && a.strides()[dim] != b.strides()[dim]) return false;
+  }
+  return true;
+}
+
+}  // namespace scriptoptim::native

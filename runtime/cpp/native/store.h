@@ -1,0 +1,124 @@
+// Reads the script class `Store` (scripted/store.py), and keeps what it has read while that holds.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "native/abi.h"
+
+namespace scriptoptim::native {
+
+inline int count_names(const char* const* names) {
+  int count = 0;
+  while (names[count]) ++count;
+  return count;
+}
+
+struct Slot {
+  at::Tensor tensors[kMaxStreams];  // By stream; never a gradient.
+  std::int64_t group = 0;
+  bool ready = false;  // The state is complete, and no other parameter shares the memory.
+  c10::ScalarType dtype = c10::ScalarType::Undefined;
+  std::int64_t numel = 0;
+};
+
+struct Group {
+  std::vector<double> options;  // In the kernel's order.
+  bool complete = true;         // It has all the options that the kernel reads.
+  bool maximize = false;
+  bool coalesce = true;
+};
+
+class StoreView {
+ public:
+  explicit StoreView(const Kernel& kernel) : kernel_(kernel) {}
+
+  // True if the slots were read anew.
+  bool refresh(const c10::ivalue::Object& store) {
+    const std::int64_t options_revision = store.getAttr("options_revision").toInt();
+    if (options_revision != options_revision_) read_groups(store);
+    options_revision_ = options_revision;
+    const std::int64_t revision = store.getAttr("revision").toInt();
+    if (revision == revision_) return false;
+    read_slots(store);
+    read_groups(store);
+    revision_ = revision;
+    return true;
+  }
+
+  std::vector<Slot> slots;
+  std::vector<Group> groups;
+  at::Tensor scalars;
+  std::vector<std::int64_t> columns;  // Of `scalars`, in the kernel's order.
+  bool takes_dense = true;
+
+ private:
+  void read_groups(const c10::ivalue::Object& store) {
+    groups.clear();
+    const c10::IValue all = store.getAttr("options");
+    for (const c10::IValue& value : all.toListRef()) {
+      const auto options = value.toGenericDict();
+      const auto find = [&](const char* name) -> std::optional<double> {
+        const auto found = options.find(name);
+        return found == options.end() ? std::nullopt : std::optional(found->value().toDouble());
+      };
+      Group& group = groups.emplace_back();
+      for (const char* const* name = kernel_.options; *name; ++name) {
+        const std::optional<double> option = find(*name);
+        group.complete &= option.has_value();
+        group.options.push_back(option.value_or(0));
+      }
+      group.maximize = find("maximize").value_or(0) != 0;
+      group.coalesce = find("coalesce_grad").value_or(1) != 0;
+    }
+  }
+
+  void read_slots(const c10::ivalue::Object& store) {
+    // Traits and Layout are named tuples; these are their fields' places.
+    constexpr int kTakesDense = 2, kScalarNames = 6, kShape = 0, kDtype = 1, kKeys = 3;
+    const c10::IValue traits = store.getAttr("traits");
+    takes_dense = traits.toTupleRef().elements()[kTakesDense].toBool();
+    const auto names = traits.toTupleRef().elements()[kScalarNames].toListRef();
+    columns.clear();
+    for (const char* const* name = kernel_.scalars; *name; ++name) {
+      const auto found = std::find(names.begin(), names.end(), c10::IValue(*name));
+      TORCH_CHECK(found != names.end(), "the rule uses the scalar '", *name, "', which it does not declare");
+      columns.push_back(found - names.begin());
+    }
+    scalars = store.getAttr("scalars").toTensor();
+
+    std::vector<c10::IValue> keys{"master_param"};
+    for (const char* const* name = kernel_.state; *name; ++name) keys.emplace_back(*name);
+    const c10::IValue params = store.getAttr("params"), group_of = store.getAttr("groups"),
+                      tied = store.getAttr("tied"), states = store.getAttr("state"),
+                      layouts = store.getAttr("layouts");
+    slots.assign(params.toListRef().size(), Slot{});
+    for (std::size_t i = 0; i < slots.size(); ++i) {
+      Slot& slot = slots[i];
+      slot.tensors[kParam] = params.toListRef()[i].toTensor();
+      slot.group = group_of.toListRef()[i].toInt();
+      if (layouts.toListRef()[i].isNone()) continue;
+      const auto& layout = layouts.toListRef()[i].toTupleRef().elements();
+      slot.ready = !tied.toListRef()[i].toBool();
+      slot.dtype = layout[kDtype].toScalarType();
+      slot.numel = c10::multiply_integers(layout[kShape].toIntVector());
+      const auto in_use = layout[kKeys].toListRef();
+      const auto state = states.toListRef()[i].toGenericDict();
+      for (std::size_t k = 0; k < keys.size(); ++k) {
+        if (std::find(in_use.begin(), in_use.end(), keys[k]) != in_use.end()) {
+          slot.tensors[kMaster + k] = state.at(keys[k]).toTensor();
+        }
+      }
+    }
+  }
+
+  const Kernel& kernel_;
+  std::int64_t revision_ = -1;
+  std::int64_t options_revision_ = -1;
+};
+
+}  // namespace scriptoptim::native

@@ -1,0 +1,138 @@
+"""The module that a training job's artifact holds."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from scriptoptim.scripted.engine import FORMAT, Engine
+from scriptoptim.scripted.jit import export
+
+
+class GradEnabled:
+    """`torch.enable_grad`, which does not script."""
+
+    def __init__(self) -> None:
+        self.before = False
+
+    def __enter__(self) -> None:
+        self.before = torch.is_grad_enabled()
+        torch.set_grad_enabled(True)
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        torch.set_grad_enabled(self.before)
+
+
+class Job(nn.Module):
+    """A model, its loss and its optimizer.
+
+    `forward` and `loss` follow the model's signature, so a subclass is written for each model.
+    """
+
+    host_state: dict[str, Tensor]
+
+    def __init__(self, engine: Engine, model: nn.Module, criterion: nn.Module, searches: bool) -> None:
+        super().__init__()
+        self.format = FORMAT
+        self.host_state = {}
+        self.engine = engine
+        self.model = model
+        self.criterion = criterion
+        self.searches = searches
+
+    @export
+    def gradients(self, batch: list[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
+        with GradEnabled():
+            loss = self.loss(batch)
+            grads = self._gradients_of(loss)
+        return loss.detach(), grads
+
+    @export
+    def train_step(self, batch: list[Tensor]) -> Tensor:
+        loss, grads = self.gradients(batch)
+        if self.searches:
+            again = self._search(float(loss), grads, True)
+            while again:
+                later, grads = self.gradients(batch)
+                again = self._search(float(later), grads, False)
+        else:
+            self.step(grads)
+        return loss
+
+    def _gradients_of(self, loss: Tensor) -> list[Tensor | None]:
+        if loss.numel() != 1:
+            raise ValueError(f"the loss has shape {list(loss.size())}, but must be a scalar")
+        params = self.engine.params()
+        trainable: list[Tensor] = []
+        for param in params:
+            if param.requires_grad:
+                trainable.append(param)
+        if len(trainable) == 0 or not loss.requires_grad:
+            raise RuntimeError("the loss does not depend on any parameter that requires a gradient")
+        found = torch.autograd.grad([loss], trainable, allow_unused=True)
+        grads: list[Tensor | None] = []
+        position, used = 0, False
+        for param in params:
+            if param.requires_grad:
+                grad = found[position]
+                grads.append(grad)
+                used = used or grad is not None
+                position += 1
+            else:
+                grads.append(None)
+        if not used:
+            raise RuntimeError(
+                "the loss depends on none of the optimizer's parameters: after copying or converting a job, "
+                + "bind() it to its model's parameters"
+            )
+        return grads
+
+    @export
+    def step(self, grads: list[Tensor | None]) -> bool:
+        return self.engine.step(grads)
+
+    @export
+    def params(self) -> list[Tensor]:
+        return self.engine.params()
+
+    @export
+    def bind(self, params: list[Tensor]) -> None:
+        self.engine.bind(params)
+
+    @export
+    def get_option(self, group: int, name: str) -> float:
+        return self.engine.get_option(group, name)
+
+    @export
+    def set_option(self, group: int, name: str, value: float) -> None:
+        self.engine.set_option(group, name, value)
+
+    @export
+    def get_state(self) -> dict[str, Tensor]:
+        return self.engine.get_state()
+
+    @export
+    def set_state(self, state: dict[str, Tensor]) -> None:
+        self.engine.set_state(state)
+
+    @export
+    def report(self, metric: float) -> None:
+        self.engine.report(metric)
+
+    @export
+    def describe(self) -> str:
+        return self.engine.describe()
+
+    @export
+    def _measure(self, grads: list[Tensor | None]) -> float:
+        return self.engine._measure(grads)
+
+    @export
+    def _step(
+        self, grads: list[Tensor | None], sum_of_squares: float | None, grad_scale: float, bump_versions: bool
+    ) -> bool:
+        return self.engine._step(grads, sum_of_squares, grad_scale, bump_versions)
+
+    @export
+    def _search(self, loss: float, grads: list[Tensor | None], first: bool) -> bool:
+        return self.engine._search(loss, grads, first)

@@ -1,0 +1,45 @@
+"""A mutex made of stock operators."""
+
+from typing import Any
+
+import torch
+
+
+class Lock:
+    """For `with`, which TorchScript also leaves when an exception passes.
+
+    No stock operator locks, but version counters are atomic. One counts the threads that have come and
+    the other those that have gone, so a thread is alone when they differ by one. Waiting spins.
+    """
+
+    def __init__(self) -> None:
+        self.come = torch.empty(0)
+        self.gone = torch.empty(0)
+
+    def inside(self) -> int:
+        gone = self.gone._version  # Read first: a stale value can only make the count too high.
+        return (self.come._version - gone) % 4294967296
+
+    def acquire(self) -> None:
+        while not self.try_acquire():
+            # Threads that keep colliding must fall out of step, so each waits for a different count.
+            calm = 1 + self.come._version * 7919 % 13
+            while calm > 0:
+                if self.inside() == 0:
+                    calm -= 1
+
+    def try_acquire(self) -> bool:
+        self.come.zero_()
+        if self.inside() == 1:
+            return True
+        self.release()
+        return False
+
+    def release(self) -> None:
+        self.gone.zero_()
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        self.release()

@@ -1,0 +1,65 @@
+"""Splits the parameters that have gradients into batches."""
+
+import torch
+from torch import Tensor
+
+from scriptoptim.scripted.pack import Pack
+from scriptoptim.scripted.store import Store
+from scriptoptim.scripted.tensors import is_small, pack_limit
+
+
+class Cohort:
+    """Parameters that share group, device, dtype and every scalar of state."""
+
+    def __init__(self, store: Store, indices: list[int]) -> None:
+        layout = store.layouts[indices[0]]
+        assert layout is not None
+        self.group = store.groups[indices[0]]
+        self.keys = layout.keys
+        self.first = indices[0]
+        self.rows = torch.tensor(indices, dtype=torch.int64)
+        self.packs: list[Pack] = []
+        self.loose: list[int] = []
+
+    def add(self, store: Store, run: list[int], scratch: dict[torch.dtype, Tensor]) -> None:
+        if len(run) < 4:
+            self.loose.extend(run)
+            return
+        param = store.params[run[0]]
+        if param.dtype not in scratch:
+            scratch[param.dtype] = torch.empty([pack_limit()], dtype=param.dtype, device=param.device)
+        self.packs.append(Pack(store, run.copy(), self.keys, scratch[param.dtype]))
+
+
+def _cohort(store: Store, indices: list[int], packing: bool, scratch: dict[torch.dtype, Tensor]) -> Cohort:
+    cohort = Cohort(store, indices)
+    run: list[int] = []
+    size = 0
+    for index in indices:
+        param = store.params[index]
+        if packing and is_small(param) and not store.tied[index]:
+            if size + param.numel() > pack_limit():
+                cohort.add(store, run, scratch)
+                run.clear()
+                size = 0
+            run.append(index)
+            size += param.numel()
+        else:
+            cohort.loose.append(index)
+    cohort.add(store, run, scratch)
+    return cohort
+
+
+def split(store: Store, indices: list[int], grads: list[Tensor | None], packing: bool) -> list[Cohort]:
+    scalars: list[list[float]] = store.scalars.tolist()
+    members: dict[str, list[int]] = {}
+    for index in indices:
+        param, grad = store.params[index], grads[index]
+        assert grad is not None
+        key = f"{grad.is_sparse} {store.groups[index]} {param.device} {param.dtype} {scalars[index]}"
+        if key not in members:
+            members[key] = [index]
+        else:
+            members[key].append(index)
+    scratch: dict[torch.dtype, Tensor] = {}
+    return [_cohort(store, same, packing and key.startswith("False"), scratch) for key, same in members.items()]

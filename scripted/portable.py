@@ -1,0 +1,170 @@
+"""The kernel made of stock operators."""
+
+import torch
+from torch import Tensor
+
+from scriptoptim.scripted.plan import Cohort, split
+from scriptoptim.scripted.protocols import Fused, Rule
+from scriptoptim.scripted.store import Store
+from scriptoptim.scripted.tensors import as_real, is_half, widened
+from scriptoptim.scripted.update import Update
+
+
+def _step_rows(update: Update, row: list[Tensor]) -> None:
+    """A sparse step: gathers the touched rows, steps them and puts them back."""
+    grad = row[1]
+    if update.options.get("coalesce_grad", 1.0) != 0.0:
+        grad = widened(grad).coalesce()
+    places: list[Tensor | None] = []
+    for place in grad._indices().unbind(0):
+        places.append(place)
+    values = grad._values()
+    if len(places) == 0:
+        update.run([[values.sum(0) if i == 1 else tensor] for i, tensor in enumerate(row)])
+        return
+    columns = [[values if i == 1 else torch.ops.aten.index(tensor, places)] for i, tensor in enumerate(row)]
+    update.run(columns)
+    for i, tensor in enumerate(row):
+        if i != 1:
+            tensor.index_put_(places, columns[i][0])
+
+
+def _step_blocks(update: Update, row: list[Tensor], limit: int) -> None:
+    """Cuts a large tensor, so that temporaries stay in cache and memory is crossed once."""
+    if all([tensor.is_contiguous() for tensor in row]):
+        row = [tensor.view(-1) for tensor in row]
+    param, dim = row[0], 0
+    for other in range(param.dim()):
+        if param.size(other) > param.size(dim):
+            dim = other
+    length = max(1, limit * param.size(dim) // param.numel())
+    for start in range(0, param.size(dim), length):
+        update.run([[tensor.narrow(dim, start, min(length, param.size(dim) - start))] for tensor in row])
+
+
+def _step_loose(update: Update, store: Store, indices: list[int], grads: list[Tensor | None], bump: bool) -> None:
+    limit = 131072 if store.params[indices[0]].is_cpu else 1048576
+    waiting: list[list[Tensor]] = []
+    size = 0
+    for index in indices:
+        param, grad, state = store.params[index], grads[index], store.state[index]
+        assert grad is not None
+        row = [param if bump else param.data, grad] + [state[key] for key in update.keys]
+        if grad.is_sparse:
+            _step_rows(update, row)
+        elif not store.traits.elementwise or store.tied[index]:
+            update.run([[tensor] for tensor in row])
+        else:
+            cost = 0 if update.needs_no_temporaries([[tensor] for tensor in row]) else param.numel()
+            if cost > limit:
+                _step_blocks(update, row, limit)
+            else:
+                # One tensor that cannot be fused would send those that wait with it down the slow path.
+                if len(waiting) > 0 and (size + cost > limit or (size == 0) != (cost == 0)):
+                    update.run(waiting)
+                    waiting.clear()
+                    size = 0
+                for i, tensor in enumerate(row):
+                    if i == len(waiting):
+                        waiting.append([tensor])
+                    else:
+                        waiting[i].append(tensor)
+                size += cost
+    if len(waiting) > 0:
+        update.run(waiting)
+
+
+def _sum_of_squares(tensors: list[Tensor]) -> float:
+    alike: dict[str, list[Tensor]] = {}
+    for tensor in tensors:
+        key = f"{tensor.device} {tensor.dtype}"
+        if key not in alike:
+            alike[key] = [tensor]
+        else:
+            alike[key].append(tensor)
+    total = 0.0
+    for same in alike.values():
+        norms = torch._foreach_norm(same, 2, torch.float32 if is_half(same[0]) else None)
+        total += float(torch.stack(norms).cpu().double().square().sum())
+    return total
+
+
+class Portable:
+    """Keeps its batches from one step to the next, for as long as they hold."""
+
+    def __init__(self) -> None:
+        self.cohorts: list[Cohort] = []
+        self.indices: list[int] = []
+        self.sparse: list[int] = []
+        self.revision = -1
+
+    def screen(self, store: Store, grads: list[Tensor | None]) -> list[int]:
+        """The gradients that it cannot vouch for."""
+        vouched = [False] * len(grads)
+        if self.revision == store.revision:
+            for cohort in self.cohorts:
+                for pack in cohort.packs:
+                    if pack.fits(grads):
+                        for index in pack.indices:
+                            vouched[index] = True
+                    else:
+                        self.revision = -1
+        doubtful: list[int] = []
+        for index, grad in enumerate(grads):
+            if grad is not None and not vouched[index]:
+                doubtful.append(index)
+        return doubtful
+
+    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int]) -> float:
+        values: list[Tensor] = []
+        with torch.no_grad():
+            for index in indices:
+                grad = grads[index]
+                if grad is not None:
+                    values.append(as_real(grad._values() if grad.is_sparse else grad))
+            total = _sum_of_squares(values)
+        return total
+
+    def plan(self, store: Store, grads: list[Tensor | None], indices: list[int], sparse: list[int], packing: bool) -> None:
+        if (
+            self.revision == store.revision
+            and self.indices == indices
+            and self.sparse == sparse
+            and self.uniform(store)
+        ):
+            return
+        self.cohorts = split(store, indices, grads, packing and store.traits.elementwise)
+        self.indices, self.sparse, self.revision = indices, sparse, store.revision
+
+    def uniform(self, store: Store) -> bool:
+        """Step counts are live tensors, which a program or another process may have written."""
+        for cohort in self.cohorts:
+            rows = store.scalars.index_select(0, cohort.rows)
+            if not torch.equal(rows, rows[0].expand_as(rows)):
+                return False
+        return True
+
+    def apply(
+        self,
+        store: Store,
+        rule: Rule,
+        fused: Fused | None,
+        grads: list[Tensor | None],
+        indices: list[int],
+        sparse: list[int],
+        factor: float,
+        bump_versions: bool,
+        packing: bool,
+    ) -> None:
+        """Steps the parameters at `indices`. Packing relies on `screen` having seen these gradients."""
+        with torch.no_grad():
+            self.plan(store, grads, indices, sparse, packing)
+            for cohort in self.cohorts:
+                scalars: list[float] = store.scalars[cohort.first].tolist()
+                options = store.options[cohort.group]
+                update = Update(rule, fused, cohort.keys, options, store.traits.scalar_names, scalars, factor)
+                for pack in cohort.packs:
+                    pack.step(update, grads, bump_versions)
+                if len(cohort.loose) > 0:
+                    _step_loose(update, store, cohort.loose, grads, bump_versions)
+                store.scalars[cohort.rows] = torch.tensor(update.scalars(), dtype=torch.float64)

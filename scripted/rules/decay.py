@@ -1,0 +1,30 @@
+"""The two kinds of weight decay."""
+
+import torch
+from torch import Tensor
+
+from scriptoptim.scripted.batch import Batch
+
+
+def with_l2(batch: Batch, options: dict[str, float]) -> list[Tensor]:
+    """The gradients, plus that of an L2 penalty."""
+    grads = batch.grads
+    if options["weight_decay"] != 0.0:
+        grads = torch._foreach_add(grads, batch.params, alpha=options["weight_decay"])
+    return grads
+
+
+def shrink(batch: Batch, options: dict[str, float]) -> None:
+    """Decoupled decay: Loshchilov and Hutter, 2019."""
+    if options["weight_decay"] != 0.0:
+        torch._foreach_mul_(batch.params, 1.0 - options["lr"] * options["weight_decay"])
+
+
+def decayed(batch: Batch, options: dict[str, float]) -> list[Tensor]:
+    """The gradients to go on with, after the kind of decay that the options ask for."""
+    grads = batch.grads
+    if options["decoupled_weight_decay"] != 0.0:
+        shrink(batch, options)
+    else:
+        grads = with_l2(batch, options)
+    return grads
