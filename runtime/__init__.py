@@ -1,1 +1,51 @@
-"""PyTorch's optimizers in TorchScript."""
+"""PyTorch's optimizers in TorchScript: a drop-in for `torch.optim` that also runs with no Python."""
+
+from scriptoptim import schedules
+from scriptoptim._artifact import load, save
+from scriptoptim._optim import (
+    ASGD,
+    SGD,
+    Adadelta,
+    Adafactor,
+    Adagrad,
+    Adam,
+    Adamax,
+    AdamW,
+    Muon,
+    NAdam,
+    Optimizer,
+    RAdam,
+    RMSprop,
+    Rprop,
+    SparseAdam,
+)
+from scriptoptim._optim import BUILT_IN as _BUILT_IN
+from scriptoptim._optim.own import rule
+from scriptoptim.scripted.batch import Batch
+
+__all__ = [
+    "ASGD",
+    "SGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Batch",
+    "Muon",
+    "NAdam",
+    "Optimizer",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SparseAdam",
+    "load",
+    "rule",
+    "save",
+    "schedules",
+]
+
+# Pickles name a class by its module, so give them the one that will not move.
+for _face in (Optimizer, *_BUILT_IN.values()):
+    _face.__module__ = __name__

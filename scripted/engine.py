@@ -3,24 +3,24 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from scriptoptim.scripted import snapshot
-from scriptoptim.scripted.batch import Batch
 from scriptoptim.scripted.checks import check_count, check_param
 from scriptoptim.scripted.jit import export
 from scriptoptim.scripted.kernels import Kernels
 from scriptoptim.scripted.local_step import check, local_step, measure, summed
 from scriptoptim.scripted.protocols import Fused, Rule, Schedule, Search
+from scriptoptim.scripted.rule_graph import RuleGraph
 from scriptoptim.scripted.search_step import search_step
-from scriptoptim.scripted.state import check_state, complete
+from scriptoptim.scripted.state import check_state, complete, no_state
 from scriptoptim.scripted.store import Store
 from scriptoptim.scripted.tensors import difference
 
 FORMAT = 1
 
 
-class Engine(nn.Module):
+class Engine(RuleGraph):
     """A rule and its store. Every method holds the engine's lock, so any thread may call any of them."""
 
     rule: Rule
@@ -32,13 +32,12 @@ class Engine(nn.Module):
     def __init__(
         self, store: Store, rule: Rule, fused: Fused | None, search: Search | None, schedule: Schedule | None
     ) -> None:
-        super().__init__()
+        super().__init__(rule)
         self.format = FORMAT
         self.torch_version = str(torch.__version__)
         self.host_state = {}
         self.store = store
         self.rule = rule
-        self.concrete_rule = rule
         self.fused = fused
         self.search = search
         self.schedule = schedule
@@ -124,7 +123,15 @@ class Engine(nn.Module):
         self._refuse_search()
         with self.kernels:
             stepped = local_step(
-                self.store, self.rule, self.fused, self.schedule, self.kernels, grads, sum_of_squares, grad_scale, bump_versions
+                self.store,
+                self.rule,
+                self.fused,
+                self.schedule,
+                self.kernels,
+                grads,
+                sum_of_squares,
+                grad_scale,
+                bump_versions,
             )
         return stepped
 
@@ -135,11 +142,6 @@ class Engine(nn.Module):
         with self.kernels:
             again = search_step(self.store, search, self.schedule, self.kernels, loss, grads, first)
         return again
-
-    @export
-    def _update(self, batch: Batch, options: dict[str, float]) -> None:
-        """Never called: its inlined graph is what a native kernel is generated from and keyed by."""
-        self.concrete_rule.update(batch, options)
 
     def _refuse_search(self) -> None:
         if self.search is not None:
@@ -171,11 +173,14 @@ class Engine(nn.Module):
         return result
 
     @export
-    def _set_options(self, group: int, changes: dict[str, float]) -> None:
+    def _set_options(self, group: int, changes: dict[str, float]) -> int:
+        """Returns how far that has raised `_revision`."""
         with self.kernels:
-            zeros = self.store.zero_options()
+            before, zeros = self._revision(), self.store.zero_options()
             self.store.group(group).update(changes)
             self.store.options_changed(zeros)
+            rise = self._revision() - before
+        return rise
 
     @export
     def _add_group(self, options: dict[str, float]) -> None:
@@ -197,11 +202,9 @@ class Engine(nn.Module):
             store.params, store.groups, store.names, store.tied = params, groups, names, tied
             store.options = store.options[:group_count]
             store.scalars = store.first_scalars()
-            store.state.clear()
+            store.state = no_state(len(params))
             store.layouts.clear()
             for _ in params:
-                empty: dict[str, Tensor] = {}
-                store.state.append(empty)
                 store.layouts.append(None)
             store.revision += 1
 
@@ -235,6 +238,14 @@ class Engine(nn.Module):
         with self.kernels:
             progress = snapshot.get_progress(self.store, self.schedule)
         return progress
+
+    @export
+    def _resume(self, scalars: Tensor, progress: dict[str, list[float]]) -> None:
+        """Takes this very table, which other processes may share."""
+        with self.kernels:
+            snapshot.set_progress(self.store, self.schedule, progress)
+            self.store.scalars = scalars
+            self.store.revision += 1
 
     @export
     def _load(

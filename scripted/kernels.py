@@ -30,7 +30,9 @@ class Native(Protocol):
         """The sum over the gradients that it can read, and the others."""
         pass
 
-    def apply(self, store: Store, grads: list[Tensor | None], factor: float, bump_versions: bool) -> list[int]:
+    def apply(
+        self, store: Store, grads: list[Tensor | None], factor: float, bump_versions: bool
+    ) -> list[int]:
         """Steps the parameters that it can prove safe, and returns the others."""
         pass
 
@@ -38,11 +40,16 @@ class Native(Protocol):
         pass
 
 
+def _unattached() -> Native | None:
+    """An attribute that is first assigned a plain None has that type for ever, whatever its annotation."""
+    return None
+
+
 class Kernels:
     """`with` holds the engine's lock."""
 
     def __init__(self) -> None:
-        self.native: Native | None = None
+        self.native = _unattached()
         self.portable = Portable()
         self.lock = Lock()
 
@@ -50,7 +57,7 @@ class Kernels:
         return 0
 
     def __setstate__(self, state: int) -> None:
-        self.native = None
+        self.native = _unattached()
         self.portable = Portable()
         self.lock = Lock()
 

@@ -13,7 +13,9 @@ from scriptoptim.scripted.store import Store
 from scriptoptim.scripted.tensors import widened
 
 
-def check(store: Store, rule: Rule, kernels: Kernels, grads: list[Tensor | None]) -> tuple[list[int], list[int]]:
+def check(
+    store: Store, rule: Rule, kernels: Kernels, grads: list[Tensor | None]
+) -> tuple[list[int], list[int]]:
     """Raises on invalid input. Returns the parameters that lack state, and those with sparse gradients."""
     check_count(store, len(grads), "gradients")
     if not store.scalars.is_cpu:  # Loading onto a device moves every tensor.
@@ -76,7 +78,9 @@ def measure(store: Store, kernels: Kernels, grads: list[Tensor | None]) -> float
         total += kernels.portable.sum_of_squares(grads, rest)
     if math.isinf(total):  # Finite gradients can overflow it too.
         for grad in grads:
-            if grad is not None and not bool(torch.isfinite(grad._values() if grad.is_sparse else grad).all()):
+            if grad is not None and not bool(
+                torch.isfinite(grad._values() if grad.is_sparse else grad).all()
+            ):
                 total = math.nan
     return total
 

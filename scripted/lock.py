@@ -5,6 +5,11 @@ from typing import Any
 import torch
 
 
+def _version(tensor: torch.Tensor) -> int:
+    version: int = torch.ops.aten._version(tensor)
+    return version
+
+
 class Lock:
     """For `with`, which TorchScript also leaves when an exception passes.
 
@@ -13,17 +18,18 @@ class Lock:
     """
 
     def __init__(self) -> None:
-        self.come = torch.empty(0)
-        self.gone = torch.empty(0)
+        # Written at once, or the compiler would make them constants, shared by every lock.
+        self.come = torch.empty(0).zero_()
+        self.gone = torch.empty(0).zero_()
 
     def inside(self) -> int:
-        gone = self.gone._version  # Read first: a stale value can only make the count too high.
-        return (self.come._version - gone) % 4294967296
+        gone = _version(self.gone)  # Read first: a stale value can only make the count too high.
+        return (_version(self.come) - gone) % 4294967296
 
     def acquire(self) -> None:
         while not self.try_acquire():
             # Threads that keep colliding must fall out of step, so each waits for a different count.
-            calm = 1 + self.come._version * 7919 % 13
+            calm = 1 + _version(self.come) * 7919 % 13
             while calm > 0:
                 if self.inside() == 0:
                     calm -= 1

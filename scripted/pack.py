@@ -34,9 +34,10 @@ class Pack:
         self.flat = scratch[: sum(self.sizes)]
         self.results = [piece.view(p.size()) for piece, p in zip(self.flat.split(self.sizes), self.params)]
         self.state = [[store.state[index][key] for index in indices] for key in keys]
-        self.spans = [_span(column) for column in self.state]
+        self.spans: list[Tensor | None] = []
         self.watched = self.params.copy()
         for column in self.state:
+            self.spans.append(_span(column))
             self.watched.extend(column)
         self.as_planned = [tensor.data for tensor in self.watched]
 
@@ -73,4 +74,6 @@ class Pack:
         torch._foreach_copy_(self.params if bump_versions else self.aliases, self.results)
         for i, span in enumerate(self.spans):
             if span is None:
-                torch._foreach_copy_(self.state[i], torch._C._nn.unflatten_dense_tensors(columns[2 + i][0], self.state[i]))
+                torch._foreach_copy_(
+                    self.state[i], torch._C._nn.unflatten_dense_tensors(columns[2 + i][0], self.state[i])
+                )

@@ -21,17 +21,18 @@ class Cohort:
         self.packs: list[Pack] = []
         self.loose: list[int] = []
 
-    def add(self, store: Store, run: list[int], scratch: dict[torch.dtype, Tensor]) -> None:
+    def add(self, store: Store, run: list[int], scratch: dict[str, Tensor]) -> None:
         if len(run) < 4:
             self.loose.extend(run)
             return
         param = store.params[run[0]]
-        if param.dtype not in scratch:
-            scratch[param.dtype] = torch.empty([pack_limit()], dtype=param.dtype, device=param.device)
-        self.packs.append(Pack(store, run.copy(), self.keys, scratch[param.dtype]))
+        dtype = str(param.dtype)
+        if dtype not in scratch:
+            scratch[dtype] = torch.empty([pack_limit()], dtype=param.dtype, device=param.device)
+        self.packs.append(Pack(store, run.copy(), self.keys, scratch[dtype]))
 
 
-def _cohort(store: Store, indices: list[int], packing: bool, scratch: dict[torch.dtype, Tensor]) -> Cohort:
+def _cohort(store: Store, indices: list[int], packing: bool, scratch: dict[str, Tensor]) -> Cohort:
     cohort = Cohort(store, indices)
     run: list[int] = []
     size = 0
@@ -61,5 +62,7 @@ def split(store: Store, indices: list[int], grads: list[Tensor | None], packing:
             members[key] = [index]
         else:
             members[key].append(index)
-    scratch: dict[torch.dtype, Tensor] = {}
-    return [_cohort(store, same, packing and key.startswith("False"), scratch) for key, same in members.items()]
+    scratch: dict[str, Tensor] = {}
+    return [
+        _cohort(store, same, packing and key.startswith("False"), scratch) for key, same in members.items()
+    ]

@@ -42,7 +42,9 @@ def _step_blocks(update: Update, row: list[Tensor], limit: int) -> None:
         update.run([[tensor.narrow(dim, start, min(length, param.size(dim) - start))] for tensor in row])
 
 
-def _step_loose(update: Update, store: Store, indices: list[int], grads: list[Tensor | None], bump: bool) -> None:
+def _step_loose(
+    update: Update, store: Store, indices: list[int], grads: list[Tensor | None], bump: bool
+) -> None:
     limit = 131072 if store.params[indices[0]].is_cpu else 1048576
     waiting: list[list[Tensor]] = []
     size = 0
@@ -125,7 +127,9 @@ class Portable:
             total = _sum_of_squares(values)
         return total
 
-    def plan(self, store: Store, grads: list[Tensor | None], indices: list[int], sparse: list[int], packing: bool) -> None:
+    def plan(
+        self, store: Store, grads: list[Tensor | None], indices: list[int], sparse: list[int], packing: bool
+    ) -> None:
         if (
             self.revision == store.revision
             and self.indices == indices

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.protocols import Rule, Schedule
-from scriptoptim.scripted.state import copied
+from scriptoptim.scripted.state import copied, no_state
 from scriptoptim.scripted.store import Store
 
 
@@ -16,6 +16,20 @@ def get_progress(store: Store, schedule: Schedule | None) -> dict[str, list[floa
         for key, values in schedule.get_state().items():
             progress["schedule." + key] = values
     return progress
+
+
+def set_progress(store: Store, schedule: Schedule | None, progress: dict[str, list[float]]) -> None:
+    own = get_progress(store, schedule)
+    for key in own.keys():
+        if key not in progress:
+            raise ValueError(f"the state has no '{key}'")
+    for key in progress.keys():
+        if key not in own:
+            raise ValueError(f"the state has '{key}', which this optimizer does not")
+    steps, skipped = int(progress["steps"][0]), int(progress["skipped"][0])
+    if schedule is not None:
+        schedule.set_state({key: progress["schedule." + key] for key in schedule.get_state().keys()})
+    store.steps, store.skipped = steps, skipped
 
 
 def load(
@@ -34,20 +48,10 @@ def load(
             f"the state's scalars have shape {list(scalars.size())}, but {store.traits.name} "
             + f"over {len(store.params)} parameters has {list(store.scalars.size())}"
         )
-    own = get_progress(store, schedule)
-    for key in own.keys():
-        if key not in progress:
-            raise ValueError(f"the state has no '{key}'")
-    for key in progress.keys():
-        if key not in own:
-            raise ValueError(f"the state has '{key}', which this optimizer does not")
-    steps, skipped = int(progress["steps"][0]), int(progress["skipped"][0])
     copies = copied(store, rule, state, options, pool)
     table = scalars.detach().to(torch.device("cpu"), torch.float64, False, True).contiguous()
-    if schedule is not None:
-        schedule.set_state({key: progress["schedule." + key] for key in schedule.get_state().keys()})
+    set_progress(store, schedule, progress)
     store.state, store.scalars, store.options = copies, table, options
-    store.steps, store.skipped = steps, skipped
     store.forget_layouts()
     store.options_revision += 1
 
@@ -65,13 +69,12 @@ def get_state(store: Store, schedule: Schedule | None) -> dict[str, Tensor]:
     return flat
 
 
-def set_state(store: Store, rule: Rule, schedule: Schedule | None, flat: dict[str, Tensor], pool: bool) -> None:
+def set_state(
+    store: Store, rule: Rule, schedule: Schedule | None, flat: dict[str, Tensor], pool: bool
+) -> None:
     if "scalars" not in flat:
         raise ValueError("the state has no 'scalars': pass what get_state() returned")
-    state: list[dict[str, Tensor]] = []
-    for _ in store.params:
-        empty: dict[str, Tensor] = {}
-        state.append(empty)
+    state = no_state(len(store.params))
     options = [group.copy() for group in store.options]
     progress: dict[str, list[float]] = {}
     for key, value in flat.items():

@@ -8,14 +8,32 @@ from scriptoptim.scripted.store import Layout, Store
 from scriptoptim.scripted.tensors import as_real, difference, is_half, is_small, pack_limit, widened
 
 
+def no_state(count: int) -> list[dict[str, Tensor]]:
+    states: list[dict[str, Tensor]] = []
+    for _ in range(count):
+        state: dict[str, Tensor] = {}
+        state.clear()  # Unless it is written here, the compiler makes it a constant that all of them share.
+        states.append(state)
+    return states
+
+
+def _init(store: Store, rule: Rule, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
+    # What `init` builds from constants alone is built once and returned every time, so it is copied.
+    state = rule.init(param, options).copy()
+    if not store.traits.elementwise:
+        for key, value in state.items():
+            state[key] = value.clone()
+    return state
+
+
 def first_state(store: Store, rule: Rule, index: int, options: dict[str, float]) -> dict[str, Tensor]:
     param = store.params[index].detach()
     if store.recipe.master_weights and is_half(param):
         master = param.float()
-        state = rule.init(master, options)
+        state = _init(store, rule, master, options)
         state["master_param"] = master
         return state
-    state = rule.init(as_real(param), options)
+    state = _init(store, rule, as_real(param), options)
     if param.is_complex():
         for key, value in state.items():
             state[key] = torch.view_as_complex(value.contiguous())
@@ -116,7 +134,9 @@ def complete(store: Store, rule: Rule, indices: list[int], pool: bool) -> None:
     store.revision += 1
 
 
-def _copy(store: Store, rule: Rule, index: int, given: dict[str, Tensor], options: dict[str, float]) -> dict[str, Tensor]:
+def _copy(
+    store: Store, rule: Rule, index: int, given: dict[str, Tensor], options: dict[str, float]
+) -> dict[str, Tensor]:
     state: dict[str, Tensor] = {}
     if len(given) == 0:
         return state

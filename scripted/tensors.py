@@ -9,7 +9,12 @@ def is_half(tensor: Tensor) -> bool:
 
 
 def is_steppable(tensor: Tensor) -> bool:
-    return is_half(tensor) or tensor.dtype in [torch.float32, torch.float64, torch.complex64, torch.complex128]
+    return is_half(tensor) or tensor.dtype in [
+        torch.float32,
+        torch.float64,
+        torch.complex64,
+        torch.complex128,
+    ]
 
 
 def widened(tensor: Tensor) -> Tensor:

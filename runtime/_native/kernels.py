@@ -60,7 +60,9 @@ def build_kernel(engine: ScriptModule) -> Path:
             raise NotElementwise(f"{rule} is not an elementwise rule: {error}") from None
         with toolchain.building(target) as partial:
             if partial is not None:
-                _log.warning("scriptoptim: compiling the native kernel for %s, once, into %s", rule, target.parent)
+                _log.warning(
+                    "scriptoptim: compiling the native kernel for %s, once, into %s", rule, target.parent
+                )
                 _compile_kernel(source, partial, cpu)
     build_library()
     return target
@@ -89,14 +91,18 @@ def requested(kernel: str) -> str:
 
 def _attach(engine: ScriptModule, params: list[torch.Tensor]) -> None:
     if params and not any(param.is_cpu for param in params):
-        raise NotElementwise(f"the native kernel runs on the CPU, and the parameters are on {params[0].device}")
+        raise NotElementwise(
+            f"the native kernel runs on the CPU, and the parameters are on {params[0].device}"
+        )
     path = build_kernel(engine)
     try:
         if not hasattr(torch.ops.scriptoptim, "attach"):
             torch.ops.load_library(str(build_library()))
         torch.ops.scriptoptim.attach(engine._c, str(path))
     except (OSError, RuntimeError) as error:
-        raise BuildError(f"{str(error).splitlines()[0]}; delete {toolchain.cache_dir()} to rebuild it") from None
+        raise BuildError(
+            f"{str(error).splitlines()[0]}; delete {toolchain.cache_dir()} to rebuild it"
+        ) from None
 
 
 def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announce: bool = True) -> bool:
@@ -109,7 +115,10 @@ def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announ
     except BuildError as error:
         if kernel == "native":
             raise BuildError(f"the native kernel cannot be had: {error}") from None
-        _tell_once(str(error), logging.INFO if isinstance(error, NotElementwise) and not announce else logging.WARNING)
+        _tell_once(
+            str(error),
+            logging.INFO if isinstance(error, NotElementwise) and not announce else logging.WARNING,
+        )
         return False
     return True
 

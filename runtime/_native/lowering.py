@@ -63,7 +63,10 @@ def _place(names: list[str], name: str) -> int:
 class _Lowering:
     def __init__(self, graph: torch.Graph) -> None:
         _, batch, options = graph.inputs()
-        self.values: dict[int, Any] = {batch.unique(): _Container("batch"), options.unique(): _Container("options")}
+        self.values: dict[int, Any] = {
+            batch.unique(): _Container("batch"),
+            options.unique(): _Container("options"),
+        }
         self.names: dict[str, list[str]] = {"options": [], "scalars": [], "state": []}
         self.streams = {_PARAM: _Register("param", _PARAM), _GRAD: _Register("grad", _GRAD)}
         self.merged: list[_Register] = []
@@ -85,7 +88,9 @@ class _Lowering:
     def get(self, value: torch.Value) -> Any:
         found = self.values.get(value.unique(), _Container("rule"))
         if isinstance(found, _Register) and found.stale:
-            raise NotElementwise("it reads a list that was chosen by an `if`, after writing one of the choices")
+            raise NotElementwise(
+                "it reads a list that was chosen by an `if`, after writing one of the choices"
+            )
         return found
 
     def block(self, block: torch.Graph | torch.Block) -> None:
@@ -95,7 +100,9 @@ class _Lowering:
                 continue
             result = self.node(node, [self.get(value) for value in node.inputs()])
             outputs = list(node.outputs())
-            for output, value in zip(outputs, result if node.kind() == "prim::TupleUnpack" else [result], strict=False):
+            for output, value in zip(
+                outputs, result if node.kind() == "prim::TupleUnpack" else [result], strict=False
+            ):
                 self.values[output.unique()] = value
 
     def node(self, node: torch.Node, inputs: list[Any]) -> Any:
@@ -112,7 +119,11 @@ class _Lowering:
                 return items
             case "prim::GetAttr", [_Container("batch")]:
                 name = node.s("name")
-                known = {"params": self.streams[_PARAM], "grads": self.streams[_GRAD], "step": _Scalar("step")}
+                known = {
+                    "params": self.streams[_PARAM],
+                    "grads": self.streams[_GRAD],
+                    "step": _Scalar("step"),
+                }
                 return known.get(name, _Container(name))
             case "prim::GetAttr", _ if node.output().type().kind() == "ClassType":
                 return _Container("rule")
@@ -152,7 +163,9 @@ class _Lowering:
         if isinstance(value, _Register):
             return value.code
         if not isinstance(value, _Scalar):
-            raise NotElementwise("it passes a foreach operator something other than the batch's lists and numbers")
+            raise NotElementwise(
+                "it passes a foreach operator something other than the batch's lists and numbers"
+            )
         if not value.code.startswith("s"):
             return f"V({value.code})"
         self.emit(self.prepare, f"out.value[{self.coefficients}] = {value.code};")
@@ -169,7 +182,9 @@ class _Lowering:
             template = operators.CLAMP_BY_SCALAR.get(operator, template)
             if operator == "lerp":
                 template, near = operators.LERP_BY_SCALAR, self.flag(f"std::abs({inputs[-1].code}) < 0.5")
-        code = template.format(*(self.operand(v) if f"{{{i}}}" in template else "" for i, v in enumerate(inputs)), near=near)
+        code = template.format(
+            *(self.operand(v) if f"{{{i}}}" in template else "" for i, v in enumerate(inputs)), near=near
+        )
         if operator == name:
             result = _Register(self.variable("v"))
             self.emit(self.update, f"V {result.code} = {code};")
@@ -179,7 +194,9 @@ class _Lowering:
 
     def write(self, target: _Register, code: str) -> None:
         if _GRAD in (register.stream for register in (target, *target.copies)):
-            raise WritesGradients("it writes batch.grads in place; use the operator without the trailing underscore")
+            raise WritesGradients(
+                "it writes batch.grads in place; use the operator without the trailing underscore"
+            )
         if target.copies:
             raise NotElementwise("it writes in place to a list that was chosen by an `if`")
         self.emit(self.update, f"{target.code} = {code};")
@@ -229,22 +246,35 @@ class _Lowering:
 
     def source(self) -> str:
         stream_count = _FIRST_STATE + len(self.names["state"])
-        if stream_count > _MAX_STREAMS or self.coefficients > _MAX_COEFFICIENTS or self.branches > _MAX_BRANCHES:
+        if (
+            stream_count > _MAX_STREAMS
+            or self.coefficients > _MAX_COEFFICIENTS
+            or self.branches > _MAX_BRANCHES
+        ):
             raise NotElementwise("it has more state, coefficients or branches than a kernel holds")
         loads, stores = [], []
         for stream, register in self.streams.items():
             load, store = f"lanes.load({stream})", f"lanes.store({stream}, {register.code});"
             if stream != _GRAD:
                 always = stream in self.always_read
-                loads.append(f"V {register.code} = " + (load if always else f"read >> {stream} & 1 ? {load} : V(0)") + ";")
+                loads.append(
+                    f"V {register.code} = "
+                    + (load if always else f"read >> {stream} & 1 ? {load} : V(0)")
+                    + ";"
+                )
             if stream in self.written:
-                stores.append(store if stream in self.always_written else f"if (written >> {stream} & 1) {store}")
+                stores.append(
+                    store if stream in self.always_written else f"if (written >> {stream} & 1) {store}"
+                )
         return _TEMPLATE.format(
             streams=stream_count,
             coefficients=self.coefficients,
             prepare="\n    ".join(self.prepare),
             update="\n    ".join(loads + self.update + stores),
-            **{table: "".join(f"{json.dumps(name)}, " for name in names) for table, names in self.names.items()},
+            **{
+                table: "".join(f"{json.dumps(name)}, " for name in names)
+                for table, names in self.names.items()
+            },
         )
 
 

@@ -1,6 +1,20 @@
 """The C++ for each operator that an elementwise rule may use. `{0}` is the first argument."""
 
-_FUNCTIONS = ("sqrt", "exp", "expm1", "log", "log1p", "log2", "log10", "sin", "cos", "tan", "tanh", "atan", "erf")
+_FUNCTIONS = (
+    "sqrt",
+    "exp",
+    "expm1",
+    "log",
+    "log1p",
+    "log2",
+    "log10",
+    "sin",
+    "cos",
+    "tan",
+    "tanh",
+    "atan",
+    "erf",
+)
 
 # On floats, ints and bools, computed once for a batch.
 SCALAR = {

@@ -1,1 +1,27 @@
 """The `torch.optim` faces of the rules."""
+
+from scriptoptim._optim.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
+from scriptoptim._optim.adaptive import Adadelta, Adagrad, RMSprop, Rprop
+from scriptoptim._optim.base import Optimizer
+from scriptoptim._optim.matrix import Adafactor, Muon
+from scriptoptim._optim.sgd import ASGD, SGD
+
+BUILT_IN: dict[str, type[Optimizer]] = {
+    face.__name__: face
+    for face in (
+        SGD,
+        Adam,
+        AdamW,
+        Adagrad,
+        Adadelta,
+        Adamax,
+        NAdam,
+        RAdam,
+        RMSprop,
+        Rprop,
+        ASGD,
+        SparseAdam,
+        Adafactor,
+        Muon,
+    )
+}

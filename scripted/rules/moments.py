@@ -12,7 +12,9 @@ def zero_moments(param: Tensor) -> dict[str, Tensor]:
     return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
 
 
-def moments(batch: Batch, grads: list[Tensor], options: dict[str, float]) -> tuple[list[Tensor], list[Tensor]]:
+def moments(
+    batch: Batch, grads: list[Tensor], options: dict[str, float]
+) -> tuple[list[Tensor], list[Tensor]]:
     """m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2"""
     m, v = batch.state["exp_avg"], batch.state["exp_avg_sq"]
     torch._foreach_lerp_(m, grads, 1.0 - options["beta1"])

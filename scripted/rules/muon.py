@@ -13,7 +13,9 @@ def _orthogonal(wide: Tensor, options: dict[str, float]) -> Tensor:
     x = x / torch.linalg.vector_norm(x).clamp(min=options["eps"])
     for _ in range(int(options["ns_steps"])):
         s = x @ x.t()
-        x = torch.addmm(x, torch.addmm(s, s, s, beta=options["ns_b"], alpha=options["ns_c"]), x, beta=options["ns_a"])
+        x = torch.addmm(
+            x, torch.addmm(s, s, s, beta=options["ns_b"], alpha=options["ns_c"]), x, beta=options["ns_a"]
+        )
     return x
 
 

@@ -25,7 +25,9 @@ class SparseAdam:
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
         m, v = moments(batch, batch.grads, options)
-        rate = options["lr"] * math.sqrt(bias(options["beta2"], batch.step)) / bias(options["beta1"], batch.step)
+        rate = (
+            options["lr"] * math.sqrt(bias(options["beta2"], batch.step)) / bias(options["beta1"], batch.step)
+        )
         scale = torch._foreach_sqrt(v)
         torch._foreach_add_(scale, options["eps"])
         torch._foreach_addcdiv_(batch.params, m, scale, -rate)

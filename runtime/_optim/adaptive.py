@@ -1,0 +1,141 @@
+"""Adagrad and the rules that adapt each element's rate as it does."""
+
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from scriptoptim._optim.arguments import arguments, not_negative, require
+from scriptoptim._optim.base import Common, Optimizer, Params
+from scriptoptim._optim.options import Codec
+from scriptoptim.scripted.fused import FusedAdagrad
+from scriptoptim.scripted.rules import adadelta, adagrad, rmsprop, rprop
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class Adagrad(Optimizer):
+    """`torch.optim.Adagrad`, scripted.
+
+    For a parameter's first `warmup_num_iters` steps, `lr` is multiplied by `warmup_lr_multiplier`.
+    `coalesce_grad=False` is the caller's word that a sparse gradient's indices do not repeat.
+    """
+
+    _name, _rule = "Adagrad", adagrad.Adagrad
+    _fused = FusedAdagrad
+    _eager_state = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        foreach: bool | None = None,
+        *,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        warmup_lr_multiplier: float = 1.0,
+        warmup_num_iters: float = 0,
+        coalesce_grad: bool = True,
+        **common: "Unpack[Common]",
+    ) -> None:
+        defaults = arguments(locals())
+        not_negative(
+            defaults,
+            "lr",
+            "lr_decay",
+            "weight_decay",
+            "initial_accumulator_value",
+            "eps",
+            "warmup_lr_multiplier",
+            "warmup_num_iters",
+        )
+        super().__init__(params, defaults, **common)
+
+    def share_memory(self) -> None:
+        """Moves the state, step counts too, to memory that other processes can map."""
+        self._sync()
+        for entry in self.state.values():
+            for value in entry.values():
+                if isinstance(value, Tensor):
+                    value.share_memory_()
+
+
+class Adadelta(Optimizer):
+    """`torch.optim.Adadelta`, scripted."""
+
+    _name, _rule = "Adadelta", adadelta.Adadelta
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1.0,
+        rho: float = 0.9,
+        eps: float = 1e-6,
+        weight_decay: float = 0,
+        foreach: bool | None = None,
+        *,
+        capturable: bool = False,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **common: "Unpack[Common]",
+    ) -> None:
+        defaults = arguments(locals())
+        not_negative(defaults, "lr", "eps", "weight_decay")
+        require("rho", rho, lambda value: 0 <= value <= 1, "from 0 to 1")
+        super().__init__(params, defaults, **common)
+
+
+class RMSprop(Optimizer):
+    """`torch.optim.RMSprop`, scripted."""
+
+    _name, _rule = "RMSprop", rmsprop.RMSprop
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **common: "Unpack[Common]",
+    ) -> None:
+        defaults = arguments(locals())
+        not_negative(defaults, "lr", "alpha", "eps", "weight_decay", "momentum")
+        super().__init__(params, defaults, **common)
+
+
+class Rprop(Optimizer):
+    """`torch.optim.Rprop`, scripted."""
+
+    _name, _rule = "Rprop", rprop.Rprop
+    _codec = Codec(etas=("eta_minus", "eta_plus"), step_sizes=("step_size_min", "step_size_max"))
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        **common: "Unpack[Common]",
+    ) -> None:
+        defaults = arguments(locals())
+        not_negative(defaults, "lr")
+        require("etas[0]", etas[0], lambda value: 0 < value < 1, "between 0 and 1")
+        require("etas[1]", etas[1], lambda value: value > 1, "above 1")
+        super().__init__(params, defaults, **common)

@@ -1,0 +1,26 @@
+"""Checks on constructors' arguments. Like torch.optim's, they raise ValueError."""
+
+from collections.abc import Callable
+from typing import Any
+
+from scriptoptim._optim.options import Group, number
+
+
+def arguments(local_names: dict[str, Any]) -> Group:
+    """A constructor's options, from the `locals()` of its first line."""
+    return {k: v for k, v in local_names.items() if k not in ("self", "params", "common", "__class__")}
+
+
+def require(name: str, value: Any, holds: Callable[[float], bool], wanted: str) -> None:
+    if not holds(number(name, value)):
+        raise ValueError(f"{name} is {value}, but must be {wanted}")
+
+
+def not_negative(options: Group, *names: str) -> None:
+    for name in names:
+        require(name, options[name], lambda value: value >= 0, "at least 0")
+
+
+def check_betas(betas: Any) -> None:
+    for index in (0, 1):
+        require(f"betas[{index}]", betas[index], lambda value: 0 <= value < 1, "at least 0 and below 1")

@@ -1,0 +1,70 @@
+#include "embed/fingerprint.h"
+
+#include <c10/util/hash.h>
+#include <torch/csrc/jit/ir/constants.h>
+#include <torch/csrc/jit/passes/inliner.h>
+
+#include <bit>
+#include <unordered_map>
+
+namespace scriptoptim {
+namespace {
+
+using torch::jit::Value;
+
+std::string constant(const Value* value) {
+  const c10::IValue held = torch::jit::toIValue(value).value_or(c10::IValue());
+  if (held.isDouble()) return "f" + std::to_string(std::bit_cast<std::int64_t>(held.toDouble()));
+  if (held.isInt()) return "i" + std::to_string(held.toInt());
+  if (held.isBool()) return held.toBool() ? "i1" : "i0";
+  if (held.isString()) return "s" + std::to_string(held.toStringRef().size()) + ":" + held.toStringRef();
+  return "other";
+}
+
+class Description {
+ public:
+  void add(torch::jit::Block* block) {
+    name(block->inputs());
+    for (torch::jit::Node* node : block->nodes()) {
+      if (node->kind() == c10::prim::Constant) continue;
+      word(node->kind().toQualString());
+      if (node->kind() == c10::prim::GetAttr) word(node->s(c10::attr::name));
+      use(node->inputs());
+      for (torch::jit::Block* inner : node->blocks()) add(inner);
+      name(node->outputs());
+    }
+    word("return");
+    use(block->outputs());
+  }
+
+  const std::string& text() const { return text_; }
+
+ private:
+  void word(const std::string& next) { text_ += (text_.empty() ? "" : " ") + next; }
+
+  void name(c10::ArrayRef<Value*> values) {
+    for (const Value* value : values) numbers_.emplace(value, numbers_.size());
+  }
+
+  void use(c10::ArrayRef<Value*> values) {
+    for (const Value* value : values) {
+      const bool fixed = value->node()->kind() == c10::prim::Constant;
+      word(fixed ? constant(value) : "%" + std::to_string(numbers_.at(value)));
+    }
+  }
+
+  std::unordered_map<const Value*, std::size_t> numbers_;
+  std::string text_;
+};
+
+}  // namespace
+
+std::string fingerprint(const torch::jit::Module& engine) {
+  const auto graph = engine.get_method("_update").graph()->copy();
+  torch::jit::Inline(*graph);
+  Description description;
+  description.add(graph->block());
+  return c10::sha1(description.text()).str();
+}
+
+}  // namespace scriptoptim

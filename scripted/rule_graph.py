@@ -1,0 +1,18 @@
+from torch import nn
+
+from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.jit import export
+from scriptoptim.scripted.protocols import Rule
+
+
+class RuleGraph(nn.Module):
+    """Holds a rule by its own type and not by the interface, so that its graph can be inlined."""
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__()
+        self.concrete_rule = rule
+
+    @export
+    def _update(self, batch: Batch, options: dict[str, float]) -> None:
+        """Never called: this graph is what a native kernel is generated from and keyed by."""
+        self.concrete_rule.update(batch, options)

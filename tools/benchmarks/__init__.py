@@ -1,0 +1,1 @@
+"""The suites that tools/bench runs."""
