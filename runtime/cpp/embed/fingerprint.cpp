@@ -60,6 +60,8 @@ class Description {
 }  // namespace
 
 std::string fingerprint(const torch::jit::Module& engine) {
+  // Inlining simplifies each callee first, unless the host has turned optimisation off.
+  const torch::jit::GraphOptimizerEnabledGuard as_by_default(true);
   const auto graph = engine.get_method("_update").graph()->copy();
   torch::jit::Inline(*graph);
   Description description;
