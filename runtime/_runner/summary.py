@@ -82,9 +82,10 @@ def readable(summary: dict[str, Any]) -> str:
     for index, group in enumerate(summary["groups"]):
         rows[f"group {index}"] = f"{_tensors(group['params'])}: {_options(group['options'])}"
     if run := summary["interrupted_run"]:
-        flags = f"--batch-size {run['batch_size']} --seed {run['seed']}{'' if run['shuffle'] else ' --no-shuffle'}"
         rows["interrupted"] = (
-            f"after {run['batches_done']} batches of a run on {run['rows']} rows, with {flags}"
+            f"after {run['batches_done']} batches of a run on {run['rows']} rows, "
+            f"with --batch-size {run['batch_size']} "
+            f"--seed {run['seed']}{'' if run['shuffle'] else ' --no-shuffle'}"
         )
     width = max(map(len, rows))
     return "\n".join(f"{label:{width}}  {value}" for label, value in rows.items())

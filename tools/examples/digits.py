@@ -75,9 +75,7 @@ def main(folder: Path) -> None:
     print(f"\nheld-out accuracy  {(guesses == labels).float().mean():.1%} of {len(labels)} digits")
     print(f"kernel             {result['kernel']}")
     print(f"training step      {ours * 1e6:.0f} us in the runner")
-    print(
-        f"                   {theirs * 1e6:.0f} us in Python with torch.optim's fused Adam ({theirs / ours:.1f}x)"
-    )
+    print(f"                   {theirs * 1e6:.0f} us in Python with torch.optim's fused Adam")
 
 
 if __name__ == "__main__":

@@ -6,13 +6,14 @@
 
 namespace scriptoptim {
 
-// While one lives, a job's model runs without gradients. Afterwards its mode, buffers and other attributes
-// are as they were.
+// While one lives, a job's model may run and leave no trace: afterwards its mode, buffers and other
+// attributes are as they were.
 class DryRun {
  public:
   enum class Mode { Training, Evaluation };
 
-  DryRun(torch::jit::Module& job, Mode mode) {
+  // Gradients stay on for training, since a loss may take some itself, as a gradient penalty does.
+  DryRun(torch::jit::Module& job, Mode mode) : grad_mode_(mode == Mode::Training) {
     for (torch::jit::Module part : job.children()) {
       if (part._ivalue() == job.attr("engine").toObject()) continue;
       for (const torch::jit::Module& module : part.modules()) set_aside(module._ivalue());
@@ -44,7 +45,7 @@ class DryRun {
     }
   }
 
-  const at::NoGradGuard no_grad_;
+  const at::AutoGradMode grad_mode_;
   std::vector<Kept> kept_;
 };
 
