@@ -17,3 +17,11 @@ def ranks():
     pool = RankPool()
     yield pool
     pool.close()
+
+
+@pytest.fixture
+def processes(runner, tmp_path):
+    from serving import Processes
+
+    with Processes(runner, tmp_path) as started:
+        yield started
