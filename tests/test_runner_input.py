@@ -1,0 +1,151 @@
+"""Bad input to the runner: status 2, a few lines that name the file and the cause, and no file harmed."""
+
+import os
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from runner_support import classifier, examples, run, save_data, save_job
+from torch import nn
+
+import scriptoptim as so
+from scriptoptim.scripted import jit
+
+
+def _relabelled(labels_by_row):
+    inputs, labels = examples()
+    for row, label in labels_by_row.items():
+        labels[row] = label
+    return inputs, labels
+
+
+def _edited(source, target, suffix, edit):
+    """A copy of an archive, with one record changed."""
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        for name in old.namelist():
+            new.writestr(name, edit(old.read(name)) if name.endswith(suffix) else old.read(name))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("input")
+    inputs, labels = examples()
+    job = save_job(folder / "job.pt", classifier(nn.BatchNorm1d(16)))
+    for name, data in {
+        "data": (inputs, labels),
+        "uneven": {"x": inputs, "y": labels[:49]},
+        "narrow": (inputs[:, :7], labels),
+        "double": (inputs.double(), labels),
+        "float_labels": (inputs, labels.float()),
+        "three": (inputs, inputs, labels),
+        "no_rows": (inputs[:0], labels[:0]),
+        "nothing": (),
+        "scalar": (inputs, torch.tensor(1)),
+        "high": _relabelled({44: 3}),
+        "low": _relabelled({40: -100, 45: -1}),
+        "numpy": (np.zeros((50, 8)), labels),
+        "nested": [(inputs[0], labels[0])],
+        "sparse": (inputs.to_sparse(), labels),
+        "dataset": torch.utils.data.TensorDataset(inputs, labels),
+    }.items():
+        save_data(folder / f"{name}.pt", data)
+    save_data(folder / "legacy.pt", (inputs, labels), _use_new_zipfile_serialization=False)
+    _edited(folder / "data.pt", folder / "short_storage.pt", "data/0", lambda old: old[:100])
+    _edited(folder / "data.pt", folder / "short_pickle.pt", "data.pkl", lambda old: old[:100])
+
+    (folder / "cut.pt").write_bytes(job.read_bytes()[:-100])
+    (folder / "empty.pt").touch()
+    (folder / "text.pt").write_text("x,y\n1,2\n")
+    (folder / "out.pt").write_text("an earlier result")
+    os.mkfifo(folder / "fifo")
+    jit.save(jit.script(classifier()), str(folder / "model.pt"))
+    so.save(so.Adam(classifier().parameters(), kernel="portable"), folder / "opt.pt")
+    newer = jit.load(str(job))
+    newer.format = 2
+    jit.save(newer, str(folder / "newer.pt"))
+    return folder
+
+
+def _job(name):
+    return f"train {name} --data data.pt --out out.pt"
+
+
+GOOD = _job("job.pt") + " --checkpoint-every 1"
+
+CASES = {
+    _job("missing.pt"): ["missing.pt", "No such file"],
+    _job("cut.pt"): ["cut.pt", "cut short"],
+    _job("empty.pt"): ["empty.pt", "is empty"],
+    _job("text.pt"): ["text.pt", "not a PyTorch file"],
+    _job("."): ["is a folder"],
+    _job("fifo"): ["fifo", "not a regular file"],
+    _job("data.pt"): ["data.pt", "torch.save", "scriptoptim.save"],
+    _job("model.pt"): ["model.pt", "plain TorchScript model", "scriptoptim.save"],
+    _job("opt.pt"): ["opt.pt", "no model"],
+    _job("newer.pt"): ["newer.pt", "format 2", "upgrade"],
+    f"{GOOD} --data missing.pt": ["missing.pt", "No such file"],
+    f"{GOOD} --data job.pt": ["job.pt", "TorchScript module", "torch.save("],
+    f"{GOOD} --data legacy.pt": ["legacy.pt", "save it again"],
+    f"{GOOD} --data short_storage.pt": ["short_storage.pt", "out of bounds"],
+    f"{GOOD} --data short_pickle.pt": ["short_pickle.pt", "damaged"],
+    f"{GOOD} --data uneven.pt": ["uneven.pt", "tensor 'y' has 49 rows, but tensor 'x' has 50"],
+    f"{GOOD} --data narrow.pt": ["narrow.pt", "32x7 and 8x16", "float32 [50, 7], int64 [50]"],
+    f"{GOOD} --data double.pt": ["double.pt", "dtype", "float64 [50, 8]"],
+    f"{GOOD} --data float_labels.pt": ["float_labels.pt", "Long", "float32 [50]"],
+    f"{GOOD} --data three.pt": ["three.pt", "3 tensors"],
+    f"{GOOD} --data no_rows.pt": ["no_rows.pt", "is empty"],
+    f"{GOOD} --data nothing.pt": ["nothing.pt", "is empty"],
+    f"{GOOD} --data scalar.pt": ["scalar.pt", "tensor 1 is a scalar"],
+    f"{GOOD} --data high.pt --no-shuffle": ["high.pt", "Target 3 is out of bounds", "row 44"],
+    f"{GOOD} --data low.pt --no-shuffle": ["low.pt", "Target -1 is out of bounds", "row 45"],
+    f"{GOOD} --data numpy.pt": ["numpy.pt", "NumPy", "torch.save("],
+    f"{GOOD} --data nested.pt": ["nested.pt", "list or tuple", "torch.save("],
+    f"{GOOD} --data sparse.pt": ["sparse.pt", "sparse_tensor", "dense tensors"],
+    f"{GOOD} --data dataset.pt": ["dataset.pt", "TensorDataset", "torch.save("],
+    f"{GOOD} --batch-size 7": ["data.pt", "more than 1 value", "the last batch, of size 1"],
+    f"{GOOD} --eval high.pt": ["high.pt", "Target 3 is out of bounds"],
+    f"{GOOD} --out nowhere/out.pt": ["cannot write nowhere/out.pt", "No such file"],
+    f"{GOOD} --out text.pt/out.pt": ["cannot write text.pt/out.pt", "Not a directory"],
+    f"{GOOD} --out .": ["cannot write ."],
+    f"{GOOD} --out fifo": ["cannot write fifo", "not a regular file"],
+    f"{GOOD} --out ./data.pt": ["would overwrite", "--data"],
+    f"{GOOD} --lr 0.1": ["unknown flag --lr", "--epochs"],
+    f"{GOOD} --epochs": ["--epochs needs a value"],
+    f"{GOOD} --epochs 0": ["--epochs is '0'", "from 1"],
+    f"{GOOD} --batch-size 3x": ["--batch-size is '3x'"],
+    f"{GOOD} --threads -1": ["--threads is '-1'"],
+    f"{GOOD} --no-shuffle=1": ["--no-shuffle takes no value"],
+    f"{GOOD} --kernel fast": ["--kernel is 'fast'", "auto, native, portable"],
+    f"{GOOD} --device abacus": ["--device abacus"],
+    f"{GOOD} --device cuda:99": ["--device cuda:99 is not available"],
+    f"{GOOD} other.pt": ["unexpected argument 'other.pt'"],
+    "train job.pt --out out.pt": ["--data is missing"],
+    "train --data data.pt --out out.pt": ["JOB is missing"],
+    "fit job.pt": ["unknown command 'fit'"],
+}
+
+
+def _contents(folder):
+    return {path.name: path.is_file() and path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("arguments", CASES, ids=lambda arguments: arguments.replace(GOOD, "").strip())
+def test_is_refused_before_the_first_step(runner, folder, arguments):
+    before = _contents(folder)
+    result = run([runner, *arguments.split()], cwd=folder, env={"SCRIPTOPTIM_KERNEL": "portable"})
+    assert (result.returncode, result.stdout) == (2, ""), result.stderr
+    assert [part for part in CASES[arguments] if part not in result.stderr] == [], result.stderr
+    assert len(result.stderr.splitlines()) <= 2 and len(result.stderr) < 400
+    assert _contents(folder) == before
+
+
+def test_an_unknown_kernel_in_the_environment(runner, folder):
+    result = run([runner, *GOOD.split()], cwd=folder, env={"SCRIPTOPTIM_KERNEL": "fast"})
+    assert result.returncode == 2 and "SCRIPTOPTIM_KERNEL is 'fast'" in result.stderr
+
+
+def test_usage(runner):
+    asked, bare = run([runner, "train", "--help"]), run([runner])
+    assert (asked.returncode, bare.returncode) == (0, 2)
+    assert asked.stdout == bare.stderr and "--checkpoint-every" in asked.stdout
