@@ -8,6 +8,7 @@ from torch import Tensor
 from scriptoptim.scripted.protocols import Rule, Schedule
 from scriptoptim.scripted.state import copied, no_state
 from scriptoptim.scripted.store import Store
+from scriptoptim.scripted.tensors import number
 
 
 def get_progress(store: Store, schedule: Schedule | None) -> dict[str, list[float]]:
@@ -62,7 +63,7 @@ def get_state(store: Store, schedule: Schedule | None) -> dict[str, Tensor]:
         flat[key] = torch.tensor(values, dtype=torch.float64)
     for group, options in enumerate(store.options):
         for name, value in options.items():
-            flat[f"options.{group}.{name}"] = torch.tensor(value, dtype=torch.float64)
+            flat[f"options.{group}.{name}"] = number(value)
     for index, state in enumerate(store.state):
         for key, tensor in state.items():
             flat[f"state.{index}.{key}"] = tensor.clone()

@@ -26,6 +26,11 @@ def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def number(value: float) -> Tensor:
+    # In script `torch.tensor` rounds a lone number to float32 on its way to float64.
+    return torch.scalar_tensor(value, dtype=torch.float64)
+
+
 def is_small(tensor: Tensor) -> bool:
     """Whether calling an operator on it costs more than copying it next to its neighbours."""
     return tensor.is_cpu and 0 < tensor.numel() <= 4096 and tensor.is_contiguous()
