@@ -93,15 +93,14 @@ class Optimizer(_Torch):
         for group in groups:
             self._check_group(group)
         traits = traits_of(self._rule, self._name)
-        scripted = schedule and schedule._build(
-            [self._codec.encode(group, self.defaults) for group in groups]
-        )
+        keys = [*self.defaults, *(schedule._group_keys if schedule else ())]
+        scripted = schedule and schedule._build([self._codec.encode(group, keys) for group in groups])
         engine = make_engine(traits, recipe, self._rule, self._fused, self._search, scripted)
         params = [param for group in groups for param in group["params"]]
         self._native = kernels.attach(engine, params, kernel, announce=not self._built_in)
         self._step_from_grad = engine._c._get_method("_step_from_grad")
         self._step_with = engine._c._get_method("_step")
-        self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, list(self.defaults))
+        self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, keys)
         self.state = state
         self._sync()
 

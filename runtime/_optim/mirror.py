@@ -211,8 +211,6 @@ class Mirror:
             unedited = _identical(group.values(), seen.values)
             for name, value in changes.items():
                 self.codec.decode_one(group, name, value)
-                if name in group and name not in self.option_keys:  # A schedule's, such as initial_lr.
-                    self.option_keys.append(name)
             seen.options.update(changes)
             if unedited:
                 seen.note(group)

@@ -51,12 +51,17 @@ class Schedule:
 
     every: int = dataclasses.field(default=1, kw_only=True)
 
+    # What torch's schedulers keep in a parameter group. With a schedule they are options like the others.
+    _group_keys: ClassVar = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
     # The arguments that take a list with one entry for each group.
     _per_group: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _frozen(getattr(self, field.name)))
+            value = getattr(self, field.name)
+            if isinstance(value, torch.optim.Optimizer):
+                raise TypeError(f"{type(self).__name__} takes no optimizer: pass it to one, as schedule=...")
+            object.__setattr__(self, field.name, _frozen(value))
         self._check_types()
         self._require_count("every", 1)
         if hasattr(self, "last_epoch"):
@@ -69,11 +74,8 @@ class Schedule:
             if field.type in (int, float, PerGroup):
                 for item in each(value) if field.type == PerGroup else [value]:
                     if not isinstance(item, numbers.Real):
-                        hint = "; pass the schedule to the optimizer, as schedule=..."
-                        raise TypeError(
-                            f"{type(self).__name__}'s {field.name} must be a number, but got "
-                            f"{type(item).__name__}{hint if isinstance(item, torch.optim.Optimizer) else ''}"
-                        )
+                        kind = type(item).__name__
+                        raise TypeError(f"{type(self).__name__}'s {field.name} is a {kind}, not a number")
 
     def _check(self) -> None:
         """Raises for arguments that are wrong whatever the optimizer."""
@@ -87,6 +89,12 @@ class Schedule:
     def _require_count(self, name: str, least: int) -> None:
         value = getattr(self, name)
         self._require(isinstance(value, int) and value >= least, name, f"an integer of at least {least}")
+
+    def _check_resumable(self, groups: Groups, *needed: str) -> None:
+        if getattr(self, "last_epoch", -1) != -1:
+            for index, group in enumerate(groups):
+                if missing := [name for name in needed if name not in group]:
+                    raise KeyError(f"{type(self).__name__} has a last_epoch, but group {index} has no {missing[0]}")
 
     def _capacity(self, groups: Groups) -> int:
         """Checks the per-group lists against `groups`. Returns their length, or 0 if there are none."""
@@ -127,11 +135,7 @@ class CurveSchedule(Schedule):
         return True
 
     def _stages(self, groups: Groups, window: Window) -> list[Stage]:
-        for index, group in enumerate(groups):
-            if self._first_epoch() > 0 and "initial_lr" not in group:
-                raise KeyError(
-                    f"{type(self).__name__} resumes from last_epoch, but group {index} has no initial_lr"
-                )
+        self._check_resumable(groups, "initial_lr")
         epoch = self._first_epoch()
         stage = scripted(
             Stage,

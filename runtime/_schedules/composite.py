@@ -47,6 +47,7 @@ class SequentialLR(_Composite):
         self._require(whole and epochs == sorted(epochs), "milestones", "whole epochs in rising order")
 
     def _stages(self, groups: Groups, window: Window) -> list[Stage]:
+        self._check_resumable(groups, "initial_lr")
         every = window.every * self.every
         begins = [
             window.begin + (int(epoch) - self.last_epoch - 1) * every for epoch in (0, *self.milestones)

@@ -138,11 +138,5 @@ class OneCycleLR(CurveSchedule):
         if self.three_phase:
             knots.append((2 * peak, "initial_lr", "max_momentum"))
         knots.append((length - 1.0, "min_lr", "max_momentum"))
-        if self.last_epoch != -1:
-            needed = ["max_lr", "min_lr", *(["base_momentum", "max_momentum"] if momentum else [])]
-            for index, group in enumerate(groups):
-                if missing := [name for name in needed if name not in group]:
-                    raise KeyError(
-                        f"OneCycleLR resumes from last_epoch, but group {index} has no {missing[0]}"
-                    )
+        self._check_resumable(groups, "max_lr", "min_lr", *(["base_momentum", "max_momentum"] if momentum else []))
         return scripted(OneCycle, knots, self.anneal_strategy == "cos", momentum)

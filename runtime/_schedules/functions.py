@@ -18,11 +18,7 @@ _MODULE = "scriptoptim.user_functions"
 def compile_function(function: Callable[[int], float], argument: str) -> Function:
     """Raises TypeError, naming the `argument`, for a function that cannot run inside a step."""
     if not callable(function):
-        hint = "; pass the schedule to the optimizer, as schedule=..."
-        raise TypeError(
-            f"{argument} must be a function, but got {type(function).__name__}"
-            + (hint if isinstance(function, torch.optim.Optimizer) else "")
-        )
+        raise TypeError(f"{argument} must be a function, but got {type(function).__name__}")
     try:
         if isinstance(function, torch._C.ScriptFunction):
             return _compile("def function(x: int) -> float:\n    return float(f(x))\n", (("f", function),))

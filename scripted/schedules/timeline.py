@@ -72,7 +72,8 @@ class Timeline:
         index, group = len(options) - 1, options[-1]
         lr = group["lr"]
         base_lrs = [stage.prepare(index, group) for stage in self.stages]
-        self.base_lrs.extend(base_lrs)
+        # Groups may have been removed since the last one joined.
+        self.base_lrs = self.base_lrs[: index * len(self.stages)] + base_lrs
         if self.steps > 0:
             group["lr"] = lr
         for stage, base_lr in zip(self.stages, base_lrs):
