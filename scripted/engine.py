@@ -15,7 +15,7 @@ from scriptoptim.scripted.rule_graph import RuleGraph
 from scriptoptim.scripted.search_step import search_step
 from scriptoptim.scripted.state import check_state, complete, no_state
 from scriptoptim.scripted.store import Store
-from scriptoptim.scripted.tensors import difference
+from scriptoptim.scripted.tensors import difference, vector
 
 FORMAT = 1
 
@@ -221,7 +221,7 @@ class Engine(RuleGraph):
             for index, tensors, numbers in zip(indices, state, scalars):
                 self.store.state[index] = tensors
                 self.store.layouts[index] = None
-                self.store.scalars[index] = torch.tensor(numbers, dtype=torch.float64)
+                self.store.scalars[index] = vector(numbers)
             self.store.revision += 1
 
     @export

@@ -6,7 +6,7 @@ from torch import Tensor
 from scriptoptim.scripted.plan import Cohort, split
 from scriptoptim.scripted.protocols import Fused, Rule
 from scriptoptim.scripted.store import Store
-from scriptoptim.scripted.tensors import as_real, is_half, widened
+from scriptoptim.scripted.tensors import as_real, is_half, vector, widened
 from scriptoptim.scripted.update import Update
 
 
@@ -171,4 +171,4 @@ class Portable:
                     pack.step(update, grads, bump_versions)
                 if len(cohort.loose) > 0:
                     _step_loose(update, store, cohort.loose, grads, bump_versions)
-                store.scalars[cohort.rows] = torch.tensor(update.scalars(), dtype=torch.float64)
+                store.scalars[cohort.rows] = vector(update.scalars())

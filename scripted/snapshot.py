@@ -8,7 +8,7 @@ from torch import Tensor
 from scriptoptim.scripted.protocols import Rule, Schedule
 from scriptoptim.scripted.state import copied, no_state
 from scriptoptim.scripted.store import Store
-from scriptoptim.scripted.tensors import number
+from scriptoptim.scripted.tensors import number, vector
 
 
 def get_progress(store: Store, schedule: Schedule | None) -> dict[str, list[float]]:
@@ -60,7 +60,7 @@ def load(
 def get_state(store: Store, schedule: Schedule | None) -> dict[str, Tensor]:
     flat = {"scalars": store.scalars.clone()}
     for key, values in get_progress(store, schedule).items():
-        flat[key] = torch.tensor(values, dtype=torch.float64)
+        flat[key] = vector(values)
     for group, options in enumerate(store.options):
         for name, value in options.items():
             flat[f"options.{group}.{name}"] = number(value)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Traits
+from scriptoptim.scripted.tensors import vector
 
 
 class Recipe(NamedTuple):
@@ -54,7 +55,7 @@ class Store:
         return str(index) if name == "" else f"{index} ({name})"
 
     def first_scalars(self) -> Tensor:
-        row = torch.tensor(self.traits.scalar_starts, dtype=torch.float64)
+        row = vector(self.traits.scalar_starts)
         return row.repeat(len(self.params), 1)
 
     def forget_layouts(self) -> None:

@@ -27,8 +27,14 @@ def as_real(tensor: Tensor) -> Tensor:
 
 
 def number(value: float) -> Tensor:
-    # In script `torch.tensor` rounds a lone number to float32 on its way to float64.
+    # In script `torch.tensor` rounds floats to float32 on its way to float64.
     return torch.scalar_tensor(value, dtype=torch.float64)
+
+
+def vector(values: list[float]) -> Tensor:
+    if len(values) == 0:
+        return torch.empty([0], dtype=torch.float64)
+    return torch.stack([number(value) for value in values])
 
 
 def is_small(tensor: Tensor) -> bool:
