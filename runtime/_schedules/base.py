@@ -94,7 +94,9 @@ class Schedule:
         if getattr(self, "last_epoch", -1) != -1:
             for index, group in enumerate(groups):
                 if missing := [name for name in needed if name not in group]:
-                    raise KeyError(f"{type(self).__name__} has a last_epoch, but group {index} has no {missing[0]}")
+                    raise KeyError(
+                        f"{type(self).__name__} has a last_epoch, but group {index} has no {missing[0]}"
+                    )
 
     def _capacity(self, groups: Groups) -> int:
         """Checks the per-group lists against `groups`. Returns their length, or 0 if there are none."""

@@ -138,5 +138,7 @@ class OneCycleLR(CurveSchedule):
         if self.three_phase:
             knots.append((2 * peak, "initial_lr", "max_momentum"))
         knots.append((length - 1.0, "min_lr", "max_momentum"))
-        self._check_resumable(groups, "max_lr", "min_lr", *(["base_momentum", "max_momentum"] if momentum else []))
+        self._check_resumable(
+            groups, "max_lr", "min_lr", *(["base_momentum", "max_momentum"] if momentum else [])
+        )
         return scripted(OneCycle, knots, self.anneal_strategy == "cos", momentum)

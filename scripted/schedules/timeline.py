@@ -77,7 +77,7 @@ class Timeline:
         if self.steps > 0:
             group["lr"] = lr
         for stage, base_lr in zip(self.stages, base_lrs):
-            if stage.covers(self.steps) and (self.steps == 0 or stage.absolute):
+            if stage.covers(self.steps) and (stage.absolute or (self.steps == 0 and stage.begin == 0)):
                 stage.move(self.steps, index, base_lr, group)
 
     def advance(self, options: list[dict[str, float]]) -> None:
