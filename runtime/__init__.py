@@ -4,6 +4,7 @@ from scriptoptim import schedules
 from scriptoptim._artifact import load, save
 from scriptoptim._optim import (
     ASGD,
+    LBFGS,
     SGD,
     Adadelta,
     Adafactor,
@@ -25,6 +26,7 @@ from scriptoptim.scripted.batch import Batch
 
 __all__ = [
     "ASGD",
+    "LBFGS",
     "SGD",
     "Adadelta",
     "Adafactor",

@@ -75,6 +75,10 @@ class Search(Protocol):
         """Forgets an unfinished step."""
         pass
 
+    def undo(self) -> None:
+        """Forgets an unfinished step, and puts the parameters back where it found them."""
+        pass
+
     def advance(
         self,
         params: list[Tensor],

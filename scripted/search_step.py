@@ -33,9 +33,10 @@ def search_step(
         measured.append(grad)
     total = measure(store, kernels, measured)
     if first:
-        if skips(store, total):
-            return False
         search.begin()
+    if skips(store, total):
+        search.undo()
+        return False
     factor = clip_factor(store, total, 1.0)
     if factor != 1.0:
         dense = [grad * factor for grad in dense]

@@ -3,6 +3,7 @@
 from scriptoptim._optim.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
 from scriptoptim._optim.adaptive import Adadelta, Adagrad, RMSprop, Rprop
 from scriptoptim._optim.base import Optimizer
+from scriptoptim._optim.lbfgs import LBFGS
 from scriptoptim._optim.matrix import Adafactor, Muon
 from scriptoptim._optim.sgd import ASGD, SGD
 
@@ -23,5 +24,6 @@ BUILT_IN: dict[str, type[Optimizer]] = {
         SparseAdam,
         Adafactor,
         Muon,
+        LBFGS,
     )
 }

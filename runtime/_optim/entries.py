@@ -13,6 +13,8 @@ class Entries:
 
     # Whether an entry goes out of date with every step.
     copies_scalars = False
+    # Keys that belong to the engine although the rule's `init` does not make them.
+    keys: tuple[str, ...] = ()
 
     def show(self, traits: Traits, tensors: dict[str, Tensor], row: Tensor) -> dict[str, Any]:
         return {**dict(zip(traits.scalar_names, row.unbind(), strict=True)), **tensors}

@@ -74,7 +74,7 @@ class Mirror:
         self.shown: list[dict[str, Any]] = []
         # Plain dicts that a program has put into `state`, and may still write to unnoticed.
         self.unwatched: list[tuple[dict[str, Any], list[Any]]] = []
-        self.state_keys = {"master_param"}
+        self.state_keys = {"master_param", *entries.keys}
         self.revision = self.tensors_revision = -1
         self.current_revision: Callable[[], int] = engine._c._get_method("_revision")
 
