@@ -13,7 +13,7 @@ from scriptoptim._optim.options import Group
 PROGRESS = "scriptoptim_progress"
 
 
-def _match(groups: list[Group], saved: list[Group]) -> None:
+def match(groups: list[Group], saved: list[Group]) -> None:
     if len(saved) != len(groups):
         raise ValueError(
             f"the state dict has {len(saved)} parameter groups, but the optimizer has {len(groups)}"
@@ -38,7 +38,7 @@ def _progress(mirror: Mirror, text: str | None, scalars: list[list[float]]) -> d
 def load(mirror: Mirror, groups: list[Group], state_dict: dict[str, Any], fixed: Group) -> None:
     """Copies all of it in, or raises and changes nothing. `fixed` options keep their values."""
     saved = copy.deepcopy(state_dict["param_groups"])
-    _match(groups, saved)
+    match(groups, saved)
     ids = [key for group in saved for key in group.pop("params")]
     text = saved[0].pop(PROGRESS, None)
     # Options that an old checkpoint lacks keep their present values.
