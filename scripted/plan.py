@@ -58,6 +58,8 @@ def split(store: Store, indices: list[int], grads: list[Tensor | None], packing:
         param, grad = store.params[index], grads[index]
         assert grad is not None
         key = f"{grad.is_sparse} {store.groups[index]} {param.device} {param.dtype} {scalars[index]}"
+        if not store.traits.elementwise:  # Which state it has may depend on the shape, as Adafactor's does.
+            key += str(list(store.state[index].keys()))
         if key not in members:
             members[key] = [index]
         else:
