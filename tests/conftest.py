@@ -1,4 +1,16 @@
+import os
+
 import pytest
+
+# Threads that spin between operators make a busy machine many times slower. Read when torch is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    import torch
+
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")
