@@ -1,0 +1,64 @@
+"""What a process pays besides the step's time: start-up and memory. Each is measured in a new process."""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from benchmarks.timing import Row
+
+_START = """
+import time, torch
+param = torch.zeros(8, requires_grad=True)
+param.grad = torch.ones(8)
+start = time.perf_counter()
+import scriptoptim
+opt = scriptoptim.Adam([param], kernel="native")
+built = time.perf_counter()
+for _ in range(3):
+    opt.step()
+print(built - start, time.perf_counter() - built)
+"""
+
+_MEMORY = """
+import pathlib, re, sys, torch, scriptoptim
+from benchmarks.workloads import shapes
+
+def resident(field):
+    return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
+
+params = [torch.ones(shape, requires_grad=True) for shape in shapes("gpt2")]
+for param in params:
+    param.grad = torch.ones_like(param)
+opt = getattr(scriptoptim, sys.argv[1])(params, kernel=sys.argv[2], max_grad_norm=1.0)
+for _ in range(3):
+    opt.step()
+pathlib.Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak.
+before = resident("VmRSS")
+opt.step()
+print(resident("VmHWM") - before)
+"""
+
+
+def _numbers(program: str, *arguments: str) -> list[float]:
+    output = subprocess.run(
+        [sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE, check=True
+    ).stdout
+    return [float(word) for word in output.split()]
+
+
+def run(quick: bool) -> Iterator[Row]:
+    _numbers(_START)  # Fills the cache.
+    build, first_steps = map(
+        statistics.median, zip(*(_numbers(_START) for _ in range(1 if quick else 5)), strict=True)
+    )
+    yield {"case": "import and build Adam, after import torch", "value": build, "unit": "s", "limit": 1.0}
+    yield {"case": "its first three steps", "value": first_steps, "unit": "s", "limit": None}
+    for rule, kernel in [] if quick else [("Adam", "native"), ("Adam", "portable"), ("Rprop", "portable")]:
+        (peak,) = _numbers(_MEMORY, rule, kernel)
+        yield {
+            "case": f"peak memory of a clipped gpt2 {rule} step, {kernel}",
+            "value": peak,
+            "unit": "MB",
+            "limit": 32.0,
+        }

@@ -1,0 +1,188 @@
+"""`opt.step()` beside every mode of torch.optim."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import scriptoptim as so
+from benchmarks.timing import Row, medians, row
+from benchmarks.workloads import shapes
+
+FUSED = ["Adam", "AdamW", "Adagrad", "SGD"]
+ELEMENTWISE = [*FUSED, "Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop"]
+LARGE = ("dcgan", "gpt2")
+# RAdam takes its usual path from the sixth step on.
+CHECKED_STEPS = {"RAdam": 7}
+
+
+@dataclass
+class Case:
+    workload: str
+    rule: str
+    clip: bool = False
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return f"{self.workload} {self.rule}" + " clipped" * self.clip
+
+
+def cases(quick: bool) -> Iterator[Case]:
+    table = {
+        "mlp": ["Adam", "Muon"],
+        "tiny": ELEMENTWISE,
+        "odd": FUSED[:3],
+        "tiny10k": ["Adam"],
+        "sparse": ["Adagrad", "SparseAdam"],
+        "dcgan": [*ELEMENTWISE, "Adafactor", "LBFGS"],
+        "gpt2": [*ELEMENTWISE, "Adafactor"],
+    }
+    if quick:
+        table = {"mlp": ["Adam"], "tiny": ["Adam", "RMSprop"], "dcgan": ["Adam", "RMSprop"]}
+    options: dict[str, dict[str, Any]] = {
+        "SGD": {"momentum": 0.9},
+        "LBFGS": {"max_iter": 2, "history_size": 3, "lr": 0.01},
+    }
+    for workload, rules in table.items():
+        yield from (Case(workload, rule, options=options.get(rule, {})) for rule in rules)
+        if workload in LARGE and not quick:
+            yield Case(workload, "AdamW", clip=True)
+
+
+def _gradient(workload: str, param: Tensor) -> Tensor:
+    if workload != "sparse":
+        return torch.randn_like(param)
+    rows = torch.randint(len(param), (1, 8192), device=param.device)
+    values = torch.randn(8192, param.size(1), device=param.device)
+    return torch.sparse_coo_tensor(rows, values, param.shape, check_invariants=True)
+
+
+def _modes(case: Case, device: str, compiled: bool) -> list[str]:
+    arguments = inspect.signature(getattr(torch.optim, case.rule)).parameters
+    ours = ["native"] * (device == "cpu" and case.rule in [*ELEMENTWISE, "SparseAdam"]) + ["portable"]
+    if case.clip:
+        return [*ours, "fused"]
+    if case.workload == "sparse":
+        return [*ours, "loop"]
+    theirs = ["loop", *(mode for mode in ("foreach", "fused") if mode in arguments)]
+    return ours + theirs + ["compiled"] * (compiled and case.rule in ELEMENTWISE)
+
+
+def _stepper(
+    case: Case, mode: str, params: list[Tensor]
+) -> tuple[torch.optim.Optimizer, Callable[[], object]]:
+    if mode in ("native", "portable"):
+        opt = getattr(so, case.rule)(
+            params, **case.options, kernel=mode, max_grad_norm=1.0 if case.clip else None
+        )
+    else:
+        cls = getattr(torch.optim, case.rule)
+        loop = {"foreach": False} if "foreach" in inspect.signature(cls).parameters else {}
+        opt = cls(params, **case.options, **{"loop": loop, "compiled": {}}.get(mode, {mode: True}))
+
+    def clipped() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        opt.step()
+
+    def quartic() -> float:
+        for param in params:
+            param.grad = param.detach() ** 3
+        return sum(float(torch.linalg.vector_norm(param.grad, 2)) for param in params)
+
+    if case.rule == "LBFGS":
+        return opt, lambda: opt.step(quartic)
+    if mode == "compiled":
+        torch.compiler.reset()
+        # One compilation then serves every thread count.
+        return opt, torch.compile(lambda: opt.step(), options={"cpp.dynamic_threads": True})
+    return opt, clipped if case.clip and mode == "fused" else opt.step
+
+
+def _target(case: Case, kernel: str) -> float | None:
+    if case.clip:
+        return 1.15 if kernel == "native" else None
+    if kernel == "portable":
+        return {"tiny": 2.0, "dcgan": 0.9, "gpt2": 0.9}.get(case.workload)
+    if case.workload == "tiny":
+        return 3.0 if case.rule == "SGD" else 5.0 if case.rule in FUSED else 10.0
+    return {"odd": 4.0, "mlp": 2.5, "sparse": 4.0, "dcgan": 0.95, "gpt2": 0.95}.get(case.workload)
+
+
+def _rows(case: Case, times: dict[str, float], moved: int, device: str) -> Iterator[Row]:
+    peers = {
+        mode: seconds for mode, seconds in times.items() if mode not in ("native", "portable", "add", "scale")
+    }
+    eager = {mode: seconds for mode, seconds in peers.items() if mode != "compiled"}
+    if "native" in times:
+        more: Row = {"times": times}
+        if "add" in times:
+            limit = max(3 * STREAM_BYTES / times["add"], 2 * STREAM_BYTES / times["scale"])
+            more.update(bandwidth=limit, bandwidth_share=moved / times["native"] / limit)
+        yield row(f"{case.name}, native", times["native"], peers, _target(case, "native"), **more)
+        if case.workload == "dcgan" and case.rule not in FUSED:
+            yield row(f"{case.name}, native against eager", times["native"], eager, 3.0)
+    if device == "cpu":
+        yield row(f"{case.name}, portable", times["portable"], eager, _target(case, "portable"))
+    else:
+        target = {"tiny": 1.5, "dcgan": 1.0, "gpt2": 1.0}.get(case.workload)
+        yield row(f"{case.name}, {device}", times["portable"], peers, target, times=times)
+
+
+STREAM_BYTES = 2**29
+
+
+def _streams() -> dict[str, Callable[[], object]]:
+    """The two loops that stand for the memory's limit. Like a step, they write only what they have read."""
+    a, b = torch.ones(STREAM_BYTES // 4), torch.zeros(STREAM_BYTES // 4)
+    return {"add": lambda: a.add_(b), "scale": lambda: a.mul_(1.0)}
+
+
+def _bytes_moved(case: Case, opt: torch.optim.Optimizer, params: list[Tensor]) -> int:
+    """Parameters and state are read and written. Gradients are read, and once more for a norm."""
+    state = sum(
+        value.nbytes for entry in opt.state.values() for value in entry.values() if torch.is_tensor(value)
+    )
+    size = sum(param.nbytes for param in params)
+    # Until t0, ASGD's average is overwritten; the hardware reads it all the same.
+    return 2 * state + (3 + case.clip) * size
+
+
+def _race(case: Case, device: str, compiled: bool, thread_counts: list[int]) -> Iterator[Row]:
+    torch.manual_seed(0)
+    start = [
+        torch.randn(s, device=device) for s in shapes(case.workload) if case.rule != "Muon" or len(s) == 2
+    ]
+    grads = [_gradient(case.workload, param) for param in start]
+    calls, moved, reference = {}, 0, None
+    for mode in _modes(case, device, compiled):
+        params = [param.clone().requires_grad_() for param in start]
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad.clone() if case.clip else grad
+        opt, calls[mode] = _stepper(case, mode, params)
+        for _ in range(CHECKED_STEPS.get(case.rule, 3)):
+            calls[mode]()
+        if reference is None:
+            reference, moved = params, _bytes_moved(case, opt, params)
+        for ours, theirs in zip(reference, params, strict=True):
+            if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5):
+                raise AssertionError(f"{case.name}: {mode} reaches other weights than scriptoptim")
+    if case.workload == "gpt2" and "native" in calls:
+        calls.update(_streams())
+    for threads in thread_counts:
+        torch.set_num_threads(threads)
+        yield from _rows(case, medians(calls, 5 if case.workload == "gpt2" else 9), moved, device)
+
+
+def run(
+    quick: bool, only: str = "", device: str = "cpu", compile_on: str = "mlp|dcgan|gpt2"
+) -> Iterator[Row]:
+    cores = torch.get_num_threads()
+    for case in cases(quick):
+        if re.search(only, case.name):
+            compiled = not quick and re.fullmatch(compile_on, case.workload) is not None
+            yield from _race(case, device, compiled, sorted({1, cores}) if device == "cpu" else [cores])
