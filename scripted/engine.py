@@ -112,7 +112,7 @@ class Engine(RuleGraph):
         """Checks the gradients and returns this engine's share of the sum of squares that `_step` takes."""
         self._refuse_search()
         with self.kernels:
-            _, sparse = check(self.store, self.rule, self.kernels, grads)
+            _, _, sparse = check(self.store, self.rule, self.kernels, grads)
             total = measure(self.store, self.kernels, summed(self.store, grads, sparse))
         return total
 
@@ -223,6 +223,12 @@ class Engine(RuleGraph):
                 self.store.layouts[index] = None
                 self.store.scalars[index] = vector(numbers)
             self.store.revision += 1
+
+    @export
+    def _distrust_state(self) -> None:
+        """Has the next step look at every tensor of state again."""
+        with self.kernels:
+            self.store.forget_layouts()
 
     @export
     def _make_state(self, indices: list[int]) -> None:

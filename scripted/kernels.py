@@ -7,7 +7,8 @@ from torch import Tensor
 from scriptoptim.scripted.jit import interface
 from scriptoptim.scripted.lock import Lock
 from scriptoptim.scripted.portable import Portable
-from scriptoptim.scripted.protocols import Protocol
+from scriptoptim.scripted.protocols import Fused, Protocol, Rule
+from scriptoptim.scripted.scrutiny import Scrutiny
 from scriptoptim.scripted.store import Store
 
 
@@ -40,25 +41,71 @@ class Native(Protocol):
         pass
 
 
-def _unattached() -> Native | None:
-    """An attribute that is first assigned a plain None has that type for ever, whatever its annotation."""
-    return None
+# The next two have one implementation each. They are interfaces so that they are not inlined: every call
+# of a step would pay for their registers, and its first calls for optimising them.
+
+
+@interface
+class Stock(Protocol):
+    """`Portable`."""
+
+    def screen(self, store: Store, grads: list[Tensor | None]) -> list[int]:
+        pass
+
+    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int] | None) -> float:
+        pass
+
+    def apply(
+        self,
+        store: Store,
+        rule: Rule,
+        fused: Fused | None,
+        grads: list[Tensor | None],
+        indices: list[int],
+        sparse: list[int],
+        factor: float,
+        bump_versions: bool,
+        screened: bool,
+    ) -> None:
+        pass
+
+
+@interface
+class Checks(Protocol):
+    """`Scrutiny`."""
+
+    def check(
+        self, store: Store, rule: Rule, grads: list[Tensor | None], indices: list[int]
+    ) -> tuple[list[int], list[int]]:
+        pass
+
+    def complete(self, store: Store, rule: Rule, indices: list[int], pool: bool) -> None:
+        pass
+
+
+def _parts() -> tuple[Native | None, Stock, Checks]:
+    """An attribute has the type of its first value whatever its annotation says, so they come from here."""
+    return None, Portable(), Scrutiny()
 
 
 class Kernels:
     """`with` holds the engine's lock."""
 
     def __init__(self) -> None:
-        self.native = _unattached()
-        self.portable = Portable()
+        native, portable, checks = _parts()
+        self.native = native
+        self.portable = portable
+        self.checks = checks
         self.lock = Lock()
 
     def __getstate__(self) -> int:
         return 0
 
     def __setstate__(self, state: int) -> None:
-        self.native = _unattached()
-        self.portable = Portable()
+        native, portable, checks = _parts()
+        self.native = native
+        self.portable = portable
+        self.checks = checks
         self.lock = Lock()
 
     def __enter__(self) -> None:

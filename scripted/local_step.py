@@ -5,45 +5,30 @@ import math
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.checks import check_count, check_gradient, check_param
+from scriptoptim.scripted.checks import check_count
 from scriptoptim.scripted.kernels import Kernels
 from scriptoptim.scripted.protocols import Fused, Rule, Schedule
-from scriptoptim.scripted.state import check_state, complete, is_ready
 from scriptoptim.scripted.store import Store
 from scriptoptim.scripted.tensors import widened
 
 
 def check(
     store: Store, rule: Rule, kernels: Kernels, grads: list[Tensor | None]
-) -> tuple[list[int], list[int]]:
-    """Raises on invalid input. Returns the parameters that lack state, and those with sparse gradients."""
+) -> tuple[list[int], list[int], list[int]]:
+    """Raises on invalid input.
+
+    Returns the parameters that no kernel vouched for, those that lack state, and those with sparse gradients.
+    """
     check_count(store, len(grads), "gradients")
     if not store.scalars.is_cpu:  # Loading onto a device moves every tensor.
         store.scalars = store.scalars.cpu()
         store.revision += 1
     native = kernels.native
     doubtful = native.screen(store, grads) if native is not None else kernels.portable.screen(store, grads)
-    unready: list[int] = []
-    sparse: list[int] = []
-    for index in doubtful:
-        grad = grads[index]
-        assert grad is not None
-        check_gradient(store, index, grad)
-        if not is_ready(store, index):
-            check_param(store, index)
-            check_state(store, rule, index)
-            unready.append(index)
-        if grad.is_sparse:
-            sparse.append(index)
-    return unready, sparse
-
-
-def present(grads: list[Tensor | None]) -> list[int]:
-    indices: list[int] = []
-    for index, grad in enumerate(grads):
-        if grad is not None:
-            indices.append(index)
-    return indices
+    if len(doubtful) == 0:
+        return doubtful, doubtful, doubtful
+    unready, sparse = kernels.checks.check(store, rule, grads, doubtful)
+    return doubtful, unready, sparse
 
 
 def needs_norm(store: Store) -> bool:
@@ -70,12 +55,12 @@ def measure(store: Store, kernels: Kernels, grads: list[Tensor | None]) -> float
     if not needs_norm(store):
         return 0.0
     native = kernels.native
-    if native is not None:
-        total, rest = native.sum_of_squares(grads)
+    if native is None:
+        total = kernels.portable.sum_of_squares(grads, None)
     else:
-        total, rest = 0.0, present(grads)
-    if len(rest) > 0:
-        total += kernels.portable.sum_of_squares(grads, rest)
+        total, rest = native.sum_of_squares(grads)
+        if len(rest) > 0:
+            total += kernels.portable.sum_of_squares(grads, rest)
     if math.isinf(total):  # Finite gradients can overflow it too.
         for grad in grads:
             if grad is not None and not bool(
@@ -121,7 +106,7 @@ def local_step(
     bump_versions: bool,
 ) -> bool:
     """One step, under the caller's lock. False if it was skipped."""
-    unready, sparse = check(store, rule, kernels, grads)
+    doubtful, unready, sparse = check(store, rule, kernels, grads)
     grads = summed(store, grads, sparse)
     total = measure(store, kernels, grads) if sum_of_squares is None else sum_of_squares
     if skips(store, total):
@@ -129,9 +114,9 @@ def local_step(
     factor = clip_factor(store, total, grad_scale)
     native = kernels.native
     if len(unready) > 0:
-        complete(store, rule, unready, native is None)
-    rest = native.apply(store, grads, factor, bump_versions) if native is not None else present(grads)
-    if len(rest) > 0:
+        kernels.checks.complete(store, rule, unready, native is None)
+    rest = native.apply(store, grads, factor, bump_versions) if native is not None else doubtful
+    if native is None or len(rest) > 0:
         kernels.portable.apply(store, rule, fused, grads, rest, sparse, factor, bump_versions, native is None)
     finish(store, schedule)
     return True

@@ -1,4 +1,4 @@
-"""Steps many small CPU tensors as one."""
+"""Steps many small tensors as one."""
 
 import torch
 from torch import Tensor
@@ -21,7 +21,10 @@ def _span(tensors: list[Tensor]) -> Tensor | None:
 
 
 class Pack:
-    """Parameters and gradients are copied into flat runs. State that is already flat is used in place."""
+    """Parameters and gradients are copied into flat runs. State that is already flat is used in place.
+
+    Only the Python face hands out the state's tensors, so it is the face that notices when one has moved.
+    """
 
     def __init__(self, store: Store, indices: list[int], keys: list[str], scratch: Tensor) -> None:
         self.indices = indices
@@ -29,45 +32,42 @@ class Pack:
         # These share the parameters' memory but not their version counters.
         self.aliases = [param.data for param in self.params]
         self.flat_aliases = [alias.view(-1) for alias in self.aliases]
-        self.sizes = [param.numel() for param in self.params]
+        sizes = [param.numel() for param in self.params]
         self.vectors_only = all([param.dim() == 1 for param in self.params])
-        self.flat = scratch[: sum(self.sizes)]
-        self.results = [piece.view(p.size()) for piece, p in zip(self.flat.split(self.sizes), self.params)]
+        self.flat = scratch[: sum(sizes)]
+        self.results = [piece.view(p.size()) for piece, p in zip(self.flat.split(sizes), self.params)]
         self.state = [[store.state[index][key] for index in indices] for key in keys]
         self.spans: list[Tensor | None] = []
-        self.watched = self.params.copy()
         for column in self.state:
             self.spans.append(_span(column))
-            self.watched.extend(column)
-        self.as_planned = [tensor.data for tensor in self.watched]
+        self.grads = self.params[:0]
 
-    def fits(self, grads: list[Tensor | None]) -> bool:
-        """Whether the tensors are where they were, and all the gradients are there, dense and valid."""
-        for tensor, planned in zip(self.watched, self.as_planned):
-            if not tensor.is_cpu or not tensor.is_set_to(planned):
-                return False
-        dtype = self.flat.dtype
-        for index, param in zip(self.indices, self.params):
-            grad = grads[index]
-            if grad is None:
-                return False
-            if grad.dtype != dtype or grad.layout != torch.strided or not grad.is_cpu:
-                return False
-            if not grad.is_same_size(param):
-                return False
-        return True
-
-    def flat_grads(self, grads: list[Tensor | None]) -> Tensor:
-        present: list[Tensor] = []
+    def take(self, grads: list[Tensor | None]) -> None:
+        taken: list[Tensor] = []
         for index in self.indices:
             grad = grads[index]
             if grad is not None:
-                present.append(grad)
-        return torch.cat(present) if self.vectors_only else torch._C._nn.flatten_dense_tensors(present)
+                taken.append(grad)
+        self.grads = taken
 
-    def step(self, update: Update, grads: list[Tensor | None], bump_versions: bool) -> None:
+    def fits(self) -> bool:
+        """Whether the parameters are where they were, and the taken gradients all there, dense and valid.
+
+        Most of a step's time goes here, one instruction at a time; an early return would add several.
+        """
+        dtype, device = self.flat.dtype, self.flat.device
+        good = 0
+        for grad, param, alias in zip(self.grads, self.params, self.aliases):
+            alike = grad.dtype == dtype and grad.layout == torch.strided and grad.device == device
+            if alike and grad.is_same_size(alias) and alias.is_set_to(param):
+                good += 1
+        return good == len(self.params)
+
+    def step(self, update: Update, bump_versions: bool) -> None:
         torch.cat(self.flat_aliases, out=self.flat)
-        columns = [[self.flat], [self.flat_grads(grads)]]
+        grad = torch.cat(self.grads) if self.vectors_only else torch._C._nn.flatten_dense_tensors(self.grads)
+        self.grads = self.params[:0]
+        columns = [[self.flat], [grad]]
         for column, span in zip(self.state, self.spans):
             columns.append([span if span is not None else torch._C._nn.flatten_dense_tensors(column)])
         update.run(columns)

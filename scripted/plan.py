@@ -16,20 +16,27 @@ class Cohort:
         assert layout is not None
         self.group = store.groups[indices[0]]
         self.keys = layout.keys
-        self.first = indices[0]
+        self.members = indices
         self.rows = torch.tensor(indices, dtype=torch.int64)
         self.packs: list[Pack] = []
         self.loose: list[int] = []
+
+    def is_uniform(self, store: Store) -> bool:
+        """Step counts are live tensors, which a program or another process may have written."""
+        if len(self.members) == 1:
+            return True
+        rows = store.scalars.index_select(0, self.rows)
+        return torch.equal(rows, rows[0].expand_as(rows))
 
     def add(self, store: Store, run: list[int], scratch: dict[str, Tensor]) -> None:
         if len(run) < 4:
             self.loose.extend(run)
             return
         param = store.params[run[0]]
-        dtype = str(param.dtype)
-        if dtype not in scratch:
-            scratch[dtype] = torch.empty([pack_limit()], dtype=param.dtype, device=param.device)
-        self.packs.append(Pack(store, run.copy(), self.keys, scratch[dtype]))
+        kind = f"{param.device} {param.dtype}"
+        if kind not in scratch:
+            scratch[kind] = torch.empty([pack_limit()], dtype=param.dtype, device=param.device)
+        self.packs.append(Pack(store, run.copy(), self.keys, scratch[kind]))
 
 
 def _cohort(store: Store, indices: list[int], packing: bool, scratch: dict[str, Tensor]) -> Cohort:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from scriptoptim.scripted.pack import Pack
 from scriptoptim.scripted.plan import Cohort, split
 from scriptoptim.scripted.protocols import Fused, Rule
 from scriptoptim.scripted.store import Store
@@ -76,6 +77,14 @@ def _step_loose(
         update.run(waiting)
 
 
+def _present(grads: list[Tensor | None], indices: list[int]) -> list[int]:
+    present: list[int] = []
+    for index in indices:
+        if grads[index] is not None:
+            present.append(index)
+    return present
+
+
 def _sum_of_squares(tensors: list[Tensor]) -> float:
     alike: dict[str, list[Tensor]] = {}
     for tensor in tensors:
@@ -95,58 +104,62 @@ class Portable:
     """Keeps its batches from one step to the next, for as long as they hold."""
 
     def __init__(self) -> None:
-        self.cohorts: list[Cohort] = []
-        self.indices: list[int] = []
-        self.sparse: list[int] = []
         self.revision = -1
+        self.cohorts: list[Cohort] = []
+        self.packs: list[Pack] = []
+        # The parameters in no pack, those of them that had a gradient, and those whose gradient was sparse.
+        self.unpacked: list[int] = []
+        self.loose: list[int] = []
+        self.sparse: list[int] = []
 
     def screen(self, store: Store, grads: list[Tensor | None]) -> list[int]:
         """The gradients that it cannot vouch for."""
-        vouched = [False] * len(grads)
-        if self.revision == store.revision:
-            for cohort in self.cohorts:
-                for pack in cohort.packs:
-                    if pack.fits(grads):
-                        for index in pack.indices:
-                            vouched[index] = True
-                    else:
-                        self.revision = -1
-        doubtful: list[int] = []
-        for index, grad in enumerate(grads):
-            if grad is not None and not vouched[index]:
-                doubtful.append(index)
-        return doubtful
+        holds = self.revision == store.revision
+        for pack in self.packs:
+            if holds:
+                pack.take(grads)
+                holds = pack.fits()
+        if holds:
+            return _present(grads, self.unpacked)
+        self.revision = -1
+        self.packs = self.packs[:0]
+        return _present(grads, list(range(len(grads))))
 
-    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int]) -> float:
+    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int] | None) -> float:
         values: list[Tensor] = []
         with torch.no_grad():
-            for index in indices:
+            for index in list(range(len(grads))) if indices is None else indices:
                 grad = grads[index]
                 if grad is not None:
                     values.append(as_real(grad._values() if grad.is_sparse else grad))
             total = _sum_of_squares(values)
         return total
 
-    def plan(
-        self, store: Store, grads: list[Tensor | None], indices: list[int], sparse: list[int], packing: bool
-    ) -> None:
-        if (
-            self.revision == store.revision
-            and self.indices == indices
-            and self.sparse == sparse
-            and self.uniform(store)
-        ):
-            return
-        self.cohorts = split(store, indices, grads, packing and store.traits.elementwise)
-        self.indices, self.sparse, self.revision = indices, sparse, store.revision
+    def holds(self, store: Store, indices: list[int], sparse: list[int]) -> bool:
+        same = self.revision == store.revision and self.loose == indices and self.sparse == sparse
+        return same and all([cohort.is_uniform(store) for cohort in self.cohorts])
 
-    def uniform(self, store: Store) -> bool:
-        """Step counts are live tensors, which a program or another process may have written."""
-        for cohort in self.cohorts:
-            rows = store.scalars.index_select(0, cohort.rows)
-            if not torch.equal(rows, rows[0].expand_as(rows)):
-                return False
-        return True
+    def plan(self, store: Store, grads: list[Tensor | None], indices: list[int], packing: bool) -> None:
+        everyone = indices.copy()
+        for pack in self.packs:
+            everyone.extend(pack.indices)
+        everyone.sort()
+        cohorts = split(store, everyone, grads, packing and store.traits.elementwise)
+        packs: list[Pack] = []
+        packed = [False] * len(grads)
+        for cohort in cohorts:
+            for pack in cohort.packs:
+                pack.take(grads)
+                packs.append(pack)
+                for index in pack.indices:
+                    packed[index] = True
+        unpacked: list[int] = []
+        for index, is_packed in enumerate(packed):
+            if not is_packed:
+                unpacked.append(index)
+        self.cohorts, self.packs, self.unpacked = cohorts, packs, unpacked
+        self.loose = _present(grads, unpacked) if packing else indices
+        self.revision = store.revision
 
     def apply(
         self,
@@ -158,17 +171,19 @@ class Portable:
         sparse: list[int],
         factor: float,
         bump_versions: bool,
-        packing: bool,
+        screened: bool,
     ) -> None:
-        """Steps the parameters at `indices`. Packing relies on `screen` having seen these gradients."""
+        """Steps the parameters at `indices` and, if it has `screened` the gradients, those it vouched for."""
         with torch.no_grad():
-            self.plan(store, grads, indices, sparse, packing)
+            if not self.holds(store, indices, sparse):
+                self.plan(store, grads, indices, screened)
+                self.sparse = sparse
             for cohort in self.cohorts:
-                scalars: list[float] = store.scalars[cohort.first].tolist()
+                scalars: list[float] = store.scalars[cohort.members[0]].tolist()
                 options = store.options[cohort.group]
                 update = Update(rule, fused, cohort.keys, options, store.traits.scalar_names, scalars, factor)
                 for pack in cohort.packs:
-                    pack.step(update, grads, bump_versions)
+                    pack.step(update, bump_versions)
                 if len(cohort.loose) > 0:
                     _step_loose(update, store, cohort.loose, grads, bump_versions)
                 store.scalars[cohort.rows] = vector(update.scalars())

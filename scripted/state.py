@@ -102,6 +102,7 @@ def pool_small(store: Store, indices: list[int], states: list[dict[str, Tensor]]
                 size + param.numel() > pack_limit()
                 or store.groups[index] != store.groups[first]
                 or param.dtype != store.params[first].dtype
+                or param.device != store.params[first].device
                 or list(state.keys()) != list(run[0].keys())
             ):
                 _pool(run)

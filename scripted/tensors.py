@@ -39,7 +39,7 @@ def vector(values: list[float]) -> Tensor:
 
 def is_small(tensor: Tensor) -> bool:
     """Whether calling an operator on it costs more than copying it next to its neighbours."""
-    return tensor.is_cpu and 0 < tensor.numel() <= 4096 and tensor.is_contiguous()
+    return (tensor.is_cpu or tensor.is_cuda) and 0 < tensor.numel() <= 4096 and tensor.is_contiguous()
 
 
 def pack_limit() -> int:

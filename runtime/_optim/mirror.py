@@ -1,5 +1,6 @@
 """Keeps `opt.param_groups` and `opt.state` in step with the engine, whichever side changes."""
 
+import json
 from collections.abc import Callable
 from itertools import chain
 from operator import is_
@@ -13,6 +14,7 @@ from scriptoptim._optim.options import Codec, Group, is_mutable, same
 from scriptoptim._optim.watched import Entry, Flag, State
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.batch import Traits
+from scriptoptim.scripted.tensors import is_small
 
 
 def _identical(a: Any, b: Any) -> bool:
@@ -74,6 +76,10 @@ class Mirror:
         self.shown: list[dict[str, Any]] = []
         # Plain dicts that a program has put into `state`, and may still write to unnoticed.
         self.unwatched: list[tuple[dict[str, Any], list[Any]]] = []
+        # The portable kernel steps small state through views, which assigning `.data` would leave behind.
+        self.packs = traits.elementwise and json.loads(engine.describe())["kernel"] == "portable"
+        self.packable: list[Tensor] = []
+        self.addresses: list[int] = []
         self.state_keys = {"master_param", *entries.keys}
         self.revision = self.tensors_revision = -1
         self.current_revision: Callable[[], int] = engine._c._get_method("_revision")
@@ -93,6 +99,14 @@ class Mirror:
                 self._push_options(index, group)
         if self.flag.raised or (self.unwatched and self._unwatched_changed()):
             self._push_state()
+        if self.packable:
+            self._notice_moves()
+
+    def _notice_moves(self) -> None:
+        addresses = list(map(Tensor.data_ptr, self.packable))
+        if addresses != self.addresses:
+            self.engine._distrust_state()
+            self.addresses = addresses
 
     def replace_state(self, state: dict[Any, Any]) -> State:
         self.state = State(dict, state)
@@ -219,6 +233,13 @@ class Mirror:
         """Leaves alone the entries that a program has edited since the last push."""
         edited = self.flag.raised or self._unwatched_changed()
         all_tensors, table = self.engine._get_tensors()
+        if self.packs:
+            self._notice_moves()
+            tensors_of_state = chain.from_iterable(tensors.values() for tensors in all_tensors)
+            self.packable = [
+                tensor for tensor in tensors_of_state if type(tensor) is Tensor and is_small(tensor)
+            ]
+            self.addresses = list(map(Tensor.data_ptr, self.packable))
         started = (table[:, 0] > 0).tolist()
         for index, (param, tensors, row) in enumerate(
             zip(self.params, all_tensors, table.unbind(), strict=True)
