@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
@@ -58,6 +59,10 @@ class Agent:
         # An earlier init_rpc has fixed another id, which serves as well.
         with contextlib.suppress(RuntimeError):
             dist_autograd._init(0)
+        # Each of the agent's threads does this as it starts. In a forked process, two doing it first abort.
+        first = threading.Thread(target=torch.init_num_threads)
+        first.start()
+        first.join()
         self._store = dist.HashStore()
         options = rpc.TensorPipeRpcBackendOptions(
             num_worker_threads=4, _transports=["uv"], _channels=["cma", "basic"]
