@@ -1,7 +1,7 @@
 """Divides tensors into the buckets that collectives send.
 
 Ranks must reach the same buckets, so only shapes, dtypes and kinds of device decide them, never strides.
-Hosts run this in inference mode, where most operators, even numel(), first copy a conjugate or negative
+Python runs this in inference mode, where most operators, even numel(), first copy a conjugate or negative
 view. So until a tensor is cut to size, only its attributes are read.
 """
 
@@ -25,16 +25,14 @@ class Bucket:
         probe = first.view(-1)[:1]
         return probe.resolve_conj().resolve_neg().is_set_to(probe)
 
-    def reserve(self, device: torch.device) -> tuple[Tensor, list[Tensor]]:
-        """A flat tensor with room for all, and each one's flat place in it."""
-        flat = torch.empty([sum(self.counts)], dtype=self.tensors[0].dtype, device=device)
-        return flat, flat.split_with_sizes(self.counts)
+    def allocate(self, device: torch.device) -> Tensor:
+        return torch.empty([sum(self.counts)], dtype=self.tensors[0].dtype, device=device)
 
     def pack(self, device: torch.device) -> Tensor:
         if self.tensors[0].is_cpu and device.type == "cpu" and len(self.tensors) > 1:
             return torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in self.tensors])
-        flat, places = self.reserve(device)
-        for tensor, place in zip(self.tensors, places):
+        flat = self.allocate(device)
+        for tensor, place in zip(self.tensors, flat.split_with_sizes(self.counts)):
             place.view(tensor.size()).copy_(tensor)
         return flat
 

@@ -1,4 +1,4 @@
-"""Collectives over many tensors at once, on a c10d process group. Hosts call them in inference mode.
+"""Collectives over many tensors at once, on a c10d process group. Hosts call them with autograd off.
 
 They are no part of an artifact, which must load where torch has no distributed support.
 """
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.buckets import as_bytes, plan
+from scriptoptim.scripted.buckets import Bucket, as_bytes, plan
 
 if TYPE_CHECKING:
     Group = Any
@@ -18,21 +18,19 @@ else:
     Work = torch.classes.c10d.Work
 
 
-def broadcast(
-    tensors: list[Tensor],
-    kinds: list[int],
-    counts: list[int],
-    buffer_size: int,
-    group: Group,
-    root: int,
-    is_root: bool,
-    carriers: dict[str, torch.device],
+def start_sum(tensor: Tensor, group: Group) -> Work:
+    _, work = torch.ops.c10d.allreduce_([tensor], group, torch.classes.c10d.ReduceOp(), None)
+    return work
+
+
+def exchange(
+    buckets: list[Bucket], group: Group, root: int | None, sends: bool, carriers: dict[str, torch.device]
 ) -> None:
-    """Copies the dense tensors of the group's rank `root` into those of the others, which must match.
+    """Broadcasts the buckets from the group's rank `root` or, with no root, sums them over all ranks.
 
     `carriers` names the device that stands in for each kind of device that the group does not serve.
     """
-    buckets = plan(tensors, kinds, counts, buffer_size)
+    receives = root is None or not sends
     flights: list[tuple[Work, list[Tensor]]] = []
     # Two are in flight, so that one travels while the other is packed or unpacked.
     for index in range(len(buckets) + 2):
@@ -47,12 +45,29 @@ def broadcast(
             places: list[Tensor] = []
             if bucket.is_flat(device):
                 flat = first.view(-1)
-                if not is_root:
+                if receives:
                     # c10d writes behind autograd's back. Writing nothing bumps the version.
                     flat[:0].zero_()
-            elif is_root:
-                flat = bucket.pack(device)
             else:
-                flat, places = bucket.reserve(device)
-            _, work = torch.ops.c10d.broadcast_([as_bytes(flat)], group, root, 0)
+                flat = bucket.pack(device) if sends else bucket.allocate(device)
+                if receives:
+                    places = flat.split_with_sizes(bucket.counts)
+            if root is None:
+                work = start_sum(torch.view_as_real(flat) if flat.is_complex() else flat, group)
+            else:
+                _, work = torch.ops.c10d.broadcast_([as_bytes(flat)], group, root, 0)
             flights.append((work, places))
+
+
+def broadcast(
+    tensors: list[Tensor],
+    kinds: list[int],
+    counts: list[int],
+    buffer_size: int,
+    group: Group,
+    root: int,
+    is_root: bool,
+    carriers: dict[str, torch.device],
+) -> None:
+    """Copies the dense tensors of `root` into those of the other ranks, which must match."""
+    exchange(plan(tensors, kinds, counts, buffer_size), group, root, is_root, carriers)

@@ -4,6 +4,9 @@ import datetime
 import multiprocessing
 import multiprocessing.connection
 import os
+import socket
+import subprocess
+import sys
 import tempfile
 import traceback
 import warnings
@@ -13,6 +16,26 @@ import torch.distributed as dist
 
 TIMEOUT = 120
 _place = {}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def torchrun(*arguments):
+    """The standard output of two ranks, which must succeed."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+    command = [*launcher, "--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "SCRIPTOPTIM_KERNEL": "portable"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([str(part) for part in command], env=environment, **pipes) as process:
+        try:
+            stdout, stderr = process.communicate(timeout=2 * TIMEOUT)
+        finally:
+            process.terminate()  # Unlike a kill, this lets torchrun end its ranks.
+    assert process.returncode == 0, stderr
+    return stdout
 
 
 def join_world(backend="gloo"):

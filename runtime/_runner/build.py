@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from scriptoptim._native import kernels, toolchain
+from scriptoptim._runner import data_parallel
 from scriptoptim._runner.objects import compile_objects, object_path
 
 RUNNER = "scriptoptim-run"
@@ -23,13 +24,11 @@ def _sources(folders: Sequence[str] = ("server", "runner", "embed")) -> list[Pat
 def _folder() -> Path:
     # What is linked remembers where torch is, so each installation of it has a folder of its own.
     objects = [object_path(source).name for source in _sources()]
-    return (
-        toolchain.cache_dir()
-        / f"runner-{toolchain.digest([Path(__file__), _CONFIG], _SEARCH_IN_CACHE, *objects)}"
-    )
+    inputs = [Path(__file__), _CONFIG, *data_parallel.SCRIPTS]
+    return toolchain.cache_dir() / f"runner-{toolchain.digest(inputs, _SEARCH_IN_CACHE, *objects)}"
 
 
-def _link(target: Path, sources: Sequence[Path], search: str, *flags: str) -> Path:
+def _link(target: Path, sources: Sequence[Path], search: str, *flags: str | Path) -> Path:
     libraries = [kernels.build_library(), *toolchain.link_flags(), "-ldl", "-pthread"]
     if not target.exists():
         with toolchain.building(target) as partial:
@@ -51,14 +50,21 @@ def _write(target: Path, text: str) -> None:
                 partial.write_text(text, encoding="utf-8")
 
 
+def _link_runner(target: Path, search: str) -> Path:
+    generated = _folder() / "saved_collectives.cpp"
+    if not generated.exists():
+        _write(generated, data_parallel.source())
+    return _link(target, _sources(), search, *toolchain.compile_flags(), generated)
+
+
 def build_runner() -> Path:
     """The path of `scriptoptim-run`, which is built if the cache lacks it."""
-    return _link(_folder() / RUNNER, _sources(), _SEARCH_IN_CACHE)
+    return _link_runner(_folder() / RUNNER, _SEARCH_IN_CACHE)
 
 
 def build_movable_runner() -> Path:
     """A runner that looks for its libraries in `lib` beside it, and so does not start from the cache."""
-    return _link(_folder() / "movable" / RUNNER, _sources(), "$ORIGIN/lib")
+    return _link_runner(_folder() / "movable" / RUNNER, "$ORIGIN/lib")
 
 
 def build_package() -> Path:

@@ -15,6 +15,7 @@ from scriptoptim._native import toolchain
 _log = logging.getLogger("scriptoptim")
 
 _FLAGS = ["-O1", "-DUSE_DISTRIBUTED", "-DUSE_RPC", "-DUSE_TENSORPIPE", "-DUSE_C10D_GLOO"]
+_STUBS = toolchain.SOURCES / "runner" / "stubs"
 # A compiler that has read torch's headers holds over a gigabyte.
 _JOBS = 2
 # Precompiling costs as much as two files that include torch, and takes two thirds off each.
@@ -51,7 +52,8 @@ def _compile(source: Path, flags: Sequence[str | Path] = ()) -> None:
     with toolchain.building(object_path(source)) as partial:
         if partial is not None:
             _log.info("compiling %s", source.relative_to(toolchain.SOURCES))
-            toolchain.run_compiler([*toolchain.compile_flags(), *_FLAGS, *flags, "-c", source, "-o", partial])
+            flags = [*toolchain.compile_flags(), *_FLAGS, f"-I{_STUBS}", *flags]
+            toolchain.run_compiler([*flags, "-c", source, "-o", partial])
 
 
 def _precompile(folder: Path) -> list[str | Path]:

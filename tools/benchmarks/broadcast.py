@@ -1,4 +1,4 @@
-"""`broadcast_coalesced` between two Gloo ranks, against a loop and against torch's own coalesced broadcast."""
+"""`broadcast_coalesced` between two Gloo ranks, against a loop and against torch's coalesced one."""
 
 import datetime
 import json

@@ -11,8 +11,10 @@
 namespace scriptoptim {
 
 c10::Device device_of(const Flags& flags) {
-  const std::string name = flags.text("--device").value_or("cpu");
+  std::string name = flags.text("--device").value_or("cpu");
   if (name == "cpu") return c10::kCPU;
+  // Under torchrun, each of a machine's ranks takes its own GPU.
+  if (const char* rank = std::getenv("LOCAL_RANK"); rank && name == "cuda") name += c10::str(":", rank);
   // libtorch.so pulls in the GPU back end. Linking it would make every CPU run load that too.
   ::dlopen("libtorch.so", RTLD_NOW | RTLD_GLOBAL);
   const c10::Device device = as_input_error([&] { return c10::Device(name); }, "--device " + name + ": ");
@@ -26,7 +28,7 @@ c10::Device device_of(const Flags& flags) {
   }
 }
 
-Optimizer load_artifact(const std::string& path, const Flags& flags) {
+Optimizer load_artifact(const std::string& path, const Flags& flags, bool quiet) {
   const std::string kernel = flags.choice("--kernel", {"auto", "native", "portable"});
   const LoadOptions options{kernel == "auto"     ? Kernel::Auto
                             : kernel == "native" ? Kernel::Native
@@ -34,7 +36,8 @@ Optimizer load_artifact(const std::string& path, const Flags& flags) {
                             device_of(flags)};
   if (flags.has("--threads")) at::set_num_threads(static_cast<int>(flags.integer("--threads", 0, 1, 4096)));
   Optimizer optimizer = as_input_error([&] { return Optimizer(path, options); });
-  if (!optimizer.fallback_reason().empty()) note("running portable; " + optimizer.fallback_reason());
+  if (!quiet && !optimizer.fallback_reason().empty())
+    note("running portable; " + optimizer.fallback_reason());
   return optimizer;
 }
 

@@ -18,7 +18,7 @@ train: trains a job from scriptoptim.save on tensors from torch.save
   --data FILE               a tuple, list or dict of tensors: the inputs, then the target
   --out FILE                the trained job, and the checkpoints; pass a checkpoint as JOB to resume
   --epochs 1
-  --batch-size 32
+  --batch-size 32           under torchrun --no-python, the ranks split it
   --seed 0                  of shuffling and dropout
   --no-shuffle
   --eval FILE               data to report loss and accuracy on after each epoch

@@ -37,12 +37,12 @@ std::map<double, int64_t> extremes(const at::Tensor& tensor) {
 
 }  // namespace
 
-void rehearse(Optimizer& job, const std::string& job_path, const Dataset& data, int64_t batch_size,
-              DryRun::Mode mode) {
+void rehearse(const Team& team, Optimizer& job, const std::string& job_path, const Dataset& data,
+              int64_t batch_size, DryRun::Mode mode) {
   const DryRun dry_run(job.module(), mode);
   const auto attempt = [&](const std::vector<int64_t>& rows, const std::string& circumstance) {
     try {
-      job.call("loss", {data.batch(rows)});
+      if (const auto own = team.share(rows); !own.empty()) job.call("loss", {data.batch(own)});
     } catch (const std::exception& error) {
       throw InputError(data.path() + " does not fit " + job_path + ": " + message_of(error) + "\n  " +
                        circumstance);

@@ -5,6 +5,7 @@
 #include "runner/artifact.h"
 #include "runner/evaluate.h"
 #include "runner/output.h"
+#include "runner/parallel_team.h"
 #include "runner/rehearse.h"
 #include "runner/run.h"
 
@@ -23,8 +24,8 @@ void check_out(const Flags& flags, const std::string& out) {
   check_writable(out);
 }
 
-Optimizer load_job(const Flags& flags) {
-  Optimizer job = load_artifact(flags.file(), flags);
+Optimizer load_job(Team& team, const Flags& flags) {
+  Optimizer job = team.load(flags);
   if (!job.is_job()) {
     throw InputError(
         flags.file() +
@@ -46,6 +47,41 @@ Place starting_place(const Optimizer& job, const std::string& path, const Place&
   return place;
 }
 
+int train_with(Team& team, const Flags& flags, const std::string& data_path, const Plan& plan, Place place) {
+  if (team.rank() == 0) check_out(flags, plan.out);
+  Optimizer job = load_job(team, flags);
+  const Dataset data(data_path, plan.device);
+  std::optional<Dataset> held_out;
+  if (team.rank() == 0 && flags.has("--eval")) held_out.emplace(flags.required("--eval"), plan.device);
+
+  place.rows = data.rows();
+  place.checksum = static_cast<int64_t>(data.file().checksum);
+  place.origin = job.steps();
+  // Kernels round differently, so with two the replicas would drift apart.
+  team.agree(job, {{"the rows of --data", c10::str(place.rows)},
+                   {"the checksum of --data", c10::str(place.checksum)},
+                   {"--epochs", c10::str(plan.epochs)},
+                   {"--batch-size", c10::str(place.batch_size)},
+                   {"--seed", c10::str(place.seed)},
+                   {"--no-shuffle", place.shuffle ? "absent" : "given"},
+                   {"the kernel", job.kernel()}});
+  place = starting_place(job, flags.file(), place, plan.epochs);
+  if (place.batches_done == 0) {
+    rehearse(team, job, flags.file(), data, place.batch_size, DryRun::Mode::Training);
+  } else if (team.rank() == 0) {
+    note(c10::str("resuming ", flags.file(), " after step ", job.steps()));
+  }
+  if (held_out) rehearse(Team(), job, flags.file(), *held_out, place.batch_size, DryRun::Mode::Evaluation);
+  if (team.rank() == 0 && watched_by(job) == Watched::Accuracy &&
+      !(held_out && classifies(job, *held_out, place.batch_size))) {
+    throw InputError(flags.file() +
+                     " has a schedule with mode=\"max\", which needs --eval and a classifier's accuracy");
+  }
+
+  catch_stop_signals();
+  return Run(team, job, data, held_out, plan, place).finish();
+}
+
 }  // namespace
 
 int train(const std::vector<std::string>& args) {
@@ -55,37 +91,15 @@ int train(const std::vector<std::string>& args) {
   const std::string data_path = flags.required("--data");
   const Plan plan{flags.required("--out"), flags.integer("--epochs", 1, 1, kMost),
                   flags.integer("--checkpoint-every", 0, 1), device_of(flags)};
-  Place place{.batch_size = flags.integer("--batch-size", 32, 1, kMost),
-              .seed = flags.integer("--seed", 0, 0),
-              .shuffle = !flags.has("--no-shuffle")};
+  const Place place{.batch_size = flags.integer("--batch-size", 32, 1, kMost),
+                    .seed = flags.integer("--seed", 0, 0),
+                    .shuffle = !flags.has("--no-shuffle")};
 
   // The optimising executor rewrites a graph after its first calls, gradients included. A resumed run would
   // get there at another step, and round differently.
   const torch::jit::GraphOptimizerEnabledGuard as_written(false);
-  Team team;
-  if (team.rank() == 0) check_out(flags, plan.out);
-  Optimizer job = load_job(flags);
-  const Dataset data(data_path, plan.device);
-  std::optional<Dataset> held_out;
-  if (flags.has("--eval")) held_out.emplace(flags.required("--eval"), plan.device);
-
-  place.rows = data.rows();
-  place.checksum = static_cast<int64_t>(data.file().checksum);
-  place.origin = job.steps();
-  place = starting_place(job, flags.file(), place, plan.epochs);
-  if (place.batches_done == 0) {
-    rehearse(job, flags.file(), data, place.batch_size, DryRun::Mode::Training);
-  } else if (team.rank() == 0) {
-    note(c10::str("resuming ", flags.file(), " after step ", job.steps()));
-  }
-  if (held_out) rehearse(job, flags.file(), *held_out, place.batch_size, DryRun::Mode::Evaluation);
-  if (watched_by(job) == Watched::Accuracy && !(held_out && classifies(job, *held_out, place.batch_size))) {
-    throw InputError(flags.file() +
-                     " has a schedule with mode=\"max\", which needs --eval and a classifier's accuracy");
-  }
-
-  catch_stop_signals();
-  return Run(team, job, data, held_out, plan, place).finish();
+  const std::unique_ptr<Team> team = join_team();
+  return team->run([&] { return train_with(*team, flags, data_path, plan, place); });
 }
 
 }  // namespace scriptoptim
