@@ -98,11 +98,20 @@ class Optimizer(_Torch):
         engine = make_engine(traits, recipe, self._rule, self._fused, self._search, scripted)
         params = [param for group in groups for param in group["params"]]
         self._native = kernels.attach(engine, params, kernel, announce=not self._built_in)
-        self._step_from_grad = engine._c._get_method("_step_from_grad")
-        self._step_with = engine._c._get_method("_step")
         self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, keys)
         self.state = state
         self._sync()
+
+    def _reconfigure(self, schedule: Schedule | None, recipe: Recipe, groups: list[Group]) -> None:
+        """Starts over on a new engine if the settings are new. The schedule starts from `groups`' options."""
+        kernel, *settings = self._settings
+        if settings != [schedule, recipe]:
+            for group, options in zip(self.param_groups, groups, strict=True):
+                group.update({key: options[key] for key in options.keys() - {"params", checkpoint.PROGRESS}})
+            del self._mirror
+            self._shared, self._settings = False, (kernel, schedule, recipe)
+            self.state = defaultdict(dict)
+            self._start()
 
     def _check_group(self, group: Group) -> None:
         """Raises what torch.optim raises for parameters that the rule cannot take."""
@@ -161,7 +170,7 @@ class Optimizer(_Torch):
         """The engine, which shares parameters and state with this optimizer."""
         self._sync()
         self._shared = True
-        engine: jit.ScriptModule = self._mirror.engine
+        engine: jit.ScriptModule = self._mirror.module
         return engine
 
     def step(  # type: ignore[override]
@@ -194,7 +203,7 @@ class Optimizer(_Torch):
         try:
             mirror.push(groups)
             if grads is None and self._native and "found_inf" not in attributes:
-                if self._step_from_grad() == mirror.revision and not mirror.entries.copies_scalars:
+                if mirror.step_from_grad() == mirror.revision and not mirror.entries.copies_scalars:
                     return loss
             elif not attributes.get("found_inf"):
                 self._step_given(list(map(_GRAD, mirror.params)) if grads is None else grads)
@@ -210,7 +219,7 @@ class Optimizer(_Torch):
             )
         grads, scale = list(grads), self.__dict__.get("grad_scale")
         try:
-            self._step_with(grads, None, 1.0 if scale is None else float(scale), True)
+            self._mirror.step_with(grads, None, 1.0 if scale is None else float(scale), True)
         except RuntimeError:
             for index, grad in enumerate(grads):
                 if not isinstance(grad, Tensor | None):

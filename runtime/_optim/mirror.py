@@ -1,6 +1,7 @@
 """Keeps `opt.param_groups` and `opt.state` in step with the engine, whichever side changes."""
 
 import json
+import sys
 from collections.abc import Callable
 from itertools import chain
 from operator import is_
@@ -66,7 +67,11 @@ class Mirror:
         entries: Entries,
         option_keys: list[str],
     ) -> None:
+        self.module = engine
+        # With DTensor parameters, `_serve_shards` replaces these three.
         self.engine: Any = engine
+        self.step_from_grad: Callable[[], int] = engine._c._get_method("_step_from_grad")
+        self.step_with: Callable[..., bool] = engine._c._get_method("_step")
         self.traits, self.rule, self.codec, self.entries = traits, rule, codec, entries
         self.option_keys = option_keys
         self.flag = Flag()
@@ -132,6 +137,7 @@ class Mirror:
         params = list(chain.from_iterable(group["params"] for group in groups))
         if len(set(params)) != len(params):
             raise ValueError("a parameter is listed twice; list each once, as model.parameters() does")
+        self._serve_shards(params)
         options = [self.encode(group) for group in groups]
         self.pull(groups[: len(self.seen)])
         for index, group in enumerate(groups):
@@ -155,6 +161,16 @@ class Mirror:
         self.flag.raised = True
         self._push_state()
         self.pull(groups)
+
+    def _serve_shards(self, params: list[Tensor]) -> None:
+        dtensor = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", ())
+        if any(isinstance(param, dtensor) for param in params):
+            from scriptoptim._optim import sharded
+
+            sharded.check(self.traits, params)
+            if self.engine is self.module:
+                self.engine = sharded.ShardedEngine(self.module, self.params)
+                self.step_from_grad, self.step_with = self.engine._step_from_grad, self.engine._step
 
     def learn_state_keys(self, all_options: list[dict[str, float]]) -> None:
         """Entries that the rule does not use, such as a wrapper's, stay in Python."""

@@ -2,5 +2,6 @@
 
 from scriptoptim.distributed._broadcast import broadcast_coalesced
 from scriptoptim.distributed._cluster import connect
+from scriptoptim.distributed._sync import sync
 
-__all__ = ["broadcast_coalesced", "connect"]
+__all__ = ["broadcast_coalesced", "connect", "sync"]

@@ -3,10 +3,12 @@
 Tensors are read through `map`, whose loop is in C: with small tensors, this would otherwise be the main cost.
 """
 
+import contextlib
 import functools
 import itertools
 import operator
 import zlib
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -34,12 +36,34 @@ def agree(tensors: list[Tensor], src: int, group: dist.ProcessGroup, buffer_size
     dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
     if mark != 0 and extremes.tolist() == [mark, -mark]:
         return kinds
-    raise_together(fault, group)
-    raise ValueError(_first_difference(_groups.gather(_claims(tensors, src, buffer_size), group)))
+    _raise_together(fault, group)
+    compare(_claims(tensors, src, buffer_size), group)
+    return kinds
 
 
-def raise_together(fault: Exception | None, group: dist.ProcessGroup) -> None:
-    """Raises on every rank if any has a fault."""
+def compare(claims: dict[str, object], group: dist.ProcessGroup) -> None:
+    """Raises on every rank for the first subject on which they differ."""
+    texts = {subject: str(value) for subject, value in claims.items()}
+    (first, expected), *others = _groups.gather(texts, group).items()
+    for (subject, value), (rank, found) in itertools.product(expected.items(), others):
+        if found[subject] != value:
+            raise ValueError(
+                f"ranks disagree on {subject}: {value} on rank {first}, but {found[subject]} on rank {rank}"
+            )
+
+
+@contextlib.contextmanager
+def together(group: dist.ProcessGroup) -> Iterator[None]:
+    """If the block raises on any rank, all raise at its end."""
+    fault = None
+    try:
+        yield
+    except Exception as error:
+        fault = error
+    _raise_together(fault, group)
+
+
+def _raise_together(fault: Exception | None, group: dist.ProcessGroup) -> None:
     report = None if fault is None else (isinstance(fault, TypeError), str(fault))
     for rank, found in _groups.gather(report, group).items():
         if found is not None:
@@ -98,20 +122,14 @@ def _is_expanded(tensor: Tensor) -> bool:
     return tensor.numel() > 0 and any(size > 1 and stride == 0 for size, stride in dimensions)
 
 
-def _claims(tensors: list[Tensor], src: int, buffer_size: int) -> dict[str, str]:
-    claims = {"src": src, "buffer_size": buffer_size, "the number of tensors": len(tensors)}
+def _claims(tensors: list[Tensor], src: int, buffer_size: int) -> dict[str, object]:
+    claims: dict[str, object] = {
+        "src": src,
+        "buffer_size": buffer_size,
+        "the number of tensors": len(tensors),
+    }
     for index, tensor in enumerate(tensors):
         facts = {"shape": list(tensor.shape), "dtype": tensor.dtype, "layout": tensor.layout}
         for name, value in {**facts, "device": tensor.device.type}.items():
-            claims[f"the {name} of tensor {index}"] = value  # type: ignore[assignment]
-    return {subject: str(value) for subject, value in claims.items()}
-
-
-def _first_difference(claims: dict[int, dict[str, str]]) -> str:
-    (first, expected), *others = claims.items()
-    return next(
-        f"ranks disagree on {subject}: {value} on rank {first}, but {found[subject]} on rank {rank}"
-        for subject, value in expected.items()
-        for rank, found in others
-        if found[subject] != value
-    )
+            claims[f"the {name} of tensor {index}"] = value
+    return claims
