@@ -1,14 +1,16 @@
 import gc
 import inspect
+import re
 import warnings
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import optuna
 import pytest
 import torch
 import torch.distributed as dist
-from rank_pool import join_world
+from rank_pool import join_world, torchrun
 
 from scriptoptim.tuning import TorchDistributedTrial, optimize
 
@@ -245,3 +247,10 @@ def endings(rank):
 
 def test_stop_and_interrupt_end_the_loop_on_every_rank(ranks):
     assert ranks.run(endings) == [[0, 1, 2, 3]] * 2
+
+
+def test_the_example_tunes_and_prunes_under_torchrun():
+    example = Path(__file__).parents[1] / "tools" / "examples" / "tune_digits.py"
+    result = torchrun(example, "--trials", 8)
+    accuracy, pruned = re.search(r"accuracy (\S+) .* pruned (\d+) of 8", result).groups()
+    assert float(accuracy) > 0.9 and int(pruned) > 0
