@@ -98,7 +98,7 @@ def _stepper(
         return opt, lambda: opt.step(quartic)
     if mode == "compiled":
         torch.compiler.reset()
-        # One compilation then serves every thread count.
+        # The C++ that it generates then serves every thread count.
         return opt, torch.compile(lambda: opt.step(), options={"cpp.dynamic_threads": True})
     return opt, clipped if case.clip and mode == "fused" else opt.step
 
@@ -154,6 +154,7 @@ def _bytes_moved(case: Case, opt: torch.optim.Optimizer, params: list[Tensor]) -
 
 def _race(case: Case, device: str, compiled: bool, thread_counts: list[int]) -> Iterator[Row]:
     torch.manual_seed(0)
+    torch.set_num_threads(thread_counts[0])
     start = [
         torch.randn(s, device=device) for s in shapes(case.workload) if case.rule != "Muon" or len(s) == 2
     ]
@@ -174,7 +175,10 @@ def _race(case: Case, device: str, compiled: bool, thread_counts: list[int]) -> 
     if case.workload == "gpt2" and "native" in calls:
         calls.update(_streams())
     for threads in thread_counts:
-        torch.set_num_threads(threads)
+        if threads != torch.get_num_threads():
+            torch.set_num_threads(threads)
+            if "compiled" in calls:  # It traces again for each thread count.
+                calls["compiled"]()
         yield from _rows(case, medians(calls, 5 if case.workload == "gpt2" else 9), moved, device)
 
 
@@ -185,4 +189,4 @@ def run(
     for case in cases(quick):
         if re.search(only, case.name):
             compiled = not quick and re.fullmatch(compile_on, case.workload) is not None
-            yield from _race(case, device, compiled, sorted({1, cores}) if device == "cpu" else [cores])
+            yield from _race(case, device, compiled, sorted({1, cores}, reverse=True) if device == "cpu" else [cores])
