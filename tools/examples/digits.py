@@ -55,6 +55,8 @@ def python_step_seconds(images: torch.Tensor, labels: torch.Tensor) -> float:
 
 def main(folder: Path) -> None:
     torch.manual_seed(0)
+    # Both sides get one thread: a model this small gains nothing from more, and on a busy machine loses much.
+    torch.set_num_threads(1)
     training, (images, labels) = digits()
     job, data, trained = folder / "job.pt", folder / "digits.pt", folder / "trained.pt"
 
@@ -67,7 +69,7 @@ def main(folder: Path) -> None:
     print("Building the runner and Adam's kernel. The first time, this takes a few minutes.", flush=True)
     runner = run(sys.executable, "-m", "scriptoptim", "build", job)
     print("Training in C++, with no Python.", flush=True)
-    flags = ["--epochs", EPOCHS, "--batch-size", BATCH_SIZE]
+    flags = ["--epochs", EPOCHS, "--batch-size", BATCH_SIZE, "--threads", 1]
     result = json.loads(run(runner, "train", job, "--data", data, "--out", trained, *flags))
 
     guesses = so.load(trained, kernel="portable").eval()(images).argmax(dim=1)

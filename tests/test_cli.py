@@ -1,0 +1,170 @@
+"""`scriptoptim build`, with and without a bundle, `scriptoptim inspect`, and the demo."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from runner_support import (
+    classifier,
+    command,
+    examples,
+    python_loop,
+    run,
+    save_data,
+    save_job,
+    train,
+    weights,
+)
+
+import scriptoptim as so
+from scriptoptim import _cli
+from scriptoptim._optim import BUILT_IN
+from scriptoptim.scripted import jit
+
+
+@pytest.fixture(scope="module")
+def job(tmp_path_factory):
+    return save_job(tmp_path_factory.mktemp("job") / "job.pt", classifier())
+
+
+@pytest.fixture
+def cli(capsys):
+    def call(*arguments):
+        status = _cli.main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture
+def stepped(tmp_path):
+    model = classifier()
+    groups = [{"params": model[0].parameters()}, {"params": model[2].parameters(), "lr": 0.5}]
+    opt = so.AdamW(groups, lr=0.25, schedule=so.schedules.StepLR(10), max_grad_norm=2.0, kernel="portable")
+    python_loop(model, opt, examples(), 1, 20)
+    so.save(opt, tmp_path / "opt.pt")
+    return tmp_path / "opt.pt"
+
+
+def test_inspect_as_json(stepped):
+    result = run(
+        [sys.executable, "-W", "error", "-m", "scriptoptim", "inspect", stepped, "--json"], os.environ
+    )
+    assert result.stderr == ""
+    facts = json.loads(result.stdout)
+    expected = {"kind": "optimizer", "rule": "AdamW", "schedule": "StepLR", "steps": 3, "format": 1}
+    assert facts == facts | expected | {"torch": torch.__version__, "interrupted_run": None}
+    assert [(group["params"], group["options"]["lr"]) for group in facts["groups"]] == [(2, 0.25), (2, 0.5)]
+    assert facts["shapes"] == [[16, 8], [16], [3, 16], [3]]
+    sizes = {"tensors": 4, "elements": 195, "param_bytes": 780, "state_bytes": 1560}
+    assert facts["sizes"] == sizes | {"file_bytes": stepped.stat().st_size}
+
+
+def test_inspect_for_people(cli, stepped):
+    status, text, _ = cli("inspect", stepped)
+    rows = dict(re.split(r"  +", line) for line in text.splitlines())
+    assert status == 0
+    assert rows["format"] == f"1, from torch {torch.__version__}"
+    assert (rows["rule"], rows["schedule"], rows["max_grad_norm"]) == ("AdamW", "StepLR", "2.0")
+    assert rows["steps"] == "3 applied, 0 skipped"
+    assert rows["parameters"] == "4 tensors, 195 elements, float32"
+    assert rows["sizes"].startswith("parameters 780 B, state 1.6 kB, file ")
+    assert rows["group 1"].startswith("2 tensors: ") and "lr=0.5" in rows["group 1"]
+
+
+def test_inspect_tells_how_to_resume(cli, runner, job, tmp_path):
+    inputs, labels = examples()
+    inputs[-1] = torch.nan
+    data, out = save_data(tmp_path / "data.pt", (inputs, labels)), tmp_path / "out.pt"
+    run(command(runner, job, data, out, "--batch-size", 10, "--no-shuffle", "--checkpoint-every", 3))
+    assert (
+        "after 3 batches of a run on 50 rows, with --batch-size 10 --seed 0 --no-shuffle"
+        in cli("inspect", out)[1]
+    )
+
+
+@pytest.mark.parametrize("verb", ["inspect", "build"])
+@pytest.mark.parametrize("name", ["missing.pt", "cut.pt", "text.pt", "data.pt", "model.pt", "folder"])
+def test_a_bad_artifact(cli, job, tmp_path, verb, name):
+    (tmp_path / "cut.pt").write_bytes(job.read_bytes()[:5000])
+    (tmp_path / "text.pt").write_text("hello")
+    (tmp_path / "folder").mkdir()
+    save_data(tmp_path / "data.pt", examples())
+    jit.save(jit.script(classifier()), str(tmp_path / "model.pt"))
+    status, text, errors = cli(verb, tmp_path / name)
+    assert (status, text, len(errors.splitlines())) == (2, "", 1)
+    assert name in errors
+
+
+def test_build_makes_the_artifacts_kernel_and_prints_the_runner(cli, runner, job, tmp_path):
+    assert cli("build", job)[:2] == (0, f"{runner}\n")
+    data = save_data(tmp_path / "data.pt", examples())
+    assert train(runner, job, data, tmp_path / "out.pt")[-1]["kernel"] == "native"
+
+
+def test_build_with_no_artifact_makes_every_rules_kernel(cli, runner, caplog):
+    assert cli("build")[:2] == (0, f"{runner}\n")
+    outcomes = dict(
+        message.split(": ")[:2] for message in caplog.messages if message.split(":")[0] in BUILT_IN
+    )
+    portable = {"Adafactor", "LBFGS", "Muon"}
+    assert outcomes == {name: "stays portable" if name in portable else "native kernel" for name in BUILT_IN}
+
+
+@pytest.fixture(scope="module")
+def bundle(job, tmp_path_factory):
+    """Built in one place, and moved to another."""
+    folder = tmp_path_factory.mktemp("bundle")
+    assert _cli.main(["build", str(job), "--bundle", str(folder / "built")]) == 0
+    yield (folder / "built").rename(folder / "moved here")
+    shutil.rmtree(folder)
+
+
+def test_a_bundle_needs_only_the_c_library(bundle):
+    listing = subprocess.check_output(
+        ["ldd", bundle / "scriptoptim-run"], text=True, env={"PATH": os.defpath}
+    )
+    found = dict(re.findall(r"(\S+) => (.+) \(", listing))
+    outside = {name.split(".")[0] for name, path in found.items() if not path.startswith(str(bundle))}
+    assert {"libtorch_cpu.so", "libscriptoptim_native.so"} <= found.keys()
+    assert outside <= {"libc", "libm", "libdl", "librt", "libpthread", "libutil"}
+    assert not [path for path in bundle.rglob("*") if path.is_symlink() or "python" in path.name]
+
+
+@pytest.mark.parametrize("older_cpu", [False, True])
+def test_a_moved_bundle_trains(bundle, tmp_path, older_cpu):
+    if older_cpu and torch.backends.cpu.get_cpu_capability() == "DEFAULT":
+        pytest.skip("this machine's kernel needs no special instructions")
+    data, out = save_data(tmp_path / "data.pt", examples()), tmp_path / "out.pt"
+    arguments = bundle / "scriptoptim-run", bundle / "job.pt", data, out, "--no-shuffle", "--batch-size", 16
+    env = {"ATEN_CPU_CAPABILITY": "default"} if older_cpu else {}
+    assert train(*arguments, env=env)[-1]["kernel"] == ("portable" if older_cpu else "native")
+    model = classifier()
+    python_loop(model, torch.optim.Adam(model.parameters(), lr=0.01), examples(), 1, 16)
+    torch.testing.assert_close(weights(out), dict(model.state_dict()))
+    if older_cpu:
+        result = run(command(*arguments, "--kernel", "native"), env)
+        assert result.returncode == 2 and f"{bundle}/lib/kernels has none" in result.stderr
+
+
+def test_a_bundle_overwrites_nothing(cli, job, tmp_path):
+    (tmp_path / "job.pt").write_text("trained for a week")
+    for folder, cause in [(tmp_path, "not an empty folder"), (tmp_path / "job.pt" / "in", "not a folder")]:
+        status, _, errors = cli("build", job, "--bundle", folder)
+        assert status == 2 and cause in errors
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["trained for a week"]
+
+
+def test_the_demo():
+    demo = Path(__file__).parent.parent / "tools" / "demo"
+    env = {**os.environ, "SCRIPTOPTIM_VENV": sys.prefix, "SCRIPTOPTIM_KERNEL": "auto"}
+    text = subprocess.check_output([demo], env=env, text=True)
+    assert float(re.search(r"held-out accuracy +([\d.]+)%", text)[1]) >= 95
+    assert re.search(r"kernel +native", text)
+    assert len(re.findall(r"\d+ us in", text)) == 2
