@@ -37,3 +37,13 @@ def processes(runner, tmp_path):
 
     with Processes(runner, tmp_path) as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def workers():
+    """A pool of real RPC workers, for tests marked `rpc_pool.on_trainer`."""
+    from rpc_pool import RpcPool
+
+    pool = RpcPool()
+    yield pool
+    pool.close()

@@ -1,0 +1,91 @@
+"""The owner's side of a `DistributedOptimizer`'s step. RPC runs a script function without the GIL."""
+
+from typing import Any
+
+import torch.distributed.autograd as dist_autograd
+from torch import Tensor, nn
+from torch.distributed.rpc import RRef
+
+from scriptoptim.scripted.jit import export, interface
+from scriptoptim.scripted.kernels import Kernels
+
+
+class Mutex(nn.Module):
+    """An engine's lock without the engine: it spins, unless the native library has been attached."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels = Kernels()
+
+    @export
+    def acquire(self) -> None:
+        self.kernels.__enter__()
+
+    @export
+    def release(self) -> None:
+        self.kernels.__exit__(None, None, None)
+
+
+@interface
+class Remote(nn.Module):
+    """What an RRef's type says of a `Shard`, whose own type differs from rule to rule."""
+
+    def measure(self, context_id: int, edits: list[dict[str, float]] | None) -> float:  # type: ignore[empty-body]
+        pass
+
+    def step(  # type: ignore[empty-body]
+        self, context_id: int, edits: list[dict[str, float]] | None, sum_of_squares: float | None
+    ) -> tuple[bool, list[dict[str, float]] | None]:
+        pass
+
+
+class Shard(nn.Module):
+    """One owner's part of an optimizer. Shards that share `turn` step one at a time, and wait in `queue`."""
+
+    def __init__(self, engine: Any, queue: Any, turn: Any, scheduled: bool) -> None:
+        super().__init__()
+        self.engine = engine
+        self.queue = queue
+        self.turn = turn
+        self.scheduled = scheduled
+
+    @export
+    def measure(self, context_id: int, edits: list[dict[str, float]] | None) -> float:
+        self.edit(edits)  # First, since options decide which gradients are valid.
+        total: float = self.engine._measure(self.gradients(context_id))
+        return total
+
+    @export
+    def step(
+        self, context_id: int, edits: list[dict[str, float]] | None, sum_of_squares: float | None
+    ) -> tuple[bool, list[dict[str, float]] | None]:
+        """Whether it stepped, and the options if a schedule moves them."""
+        grads = self.gradients(context_id)
+        options: list[dict[str, float]] | None = None
+        with self.queue.kernels, self.turn.kernels:
+            self.edit(edits)
+            # A bumped version would fail the backward pass of every trainer that is past its forward.
+            stepped = self.engine._step(grads, sum_of_squares, 1.0, False)
+            if self.scheduled:
+                options = self.engine._get_options()[0]
+        return stepped, options
+
+    @export
+    def edit(self, edits: list[dict[str, float]] | None) -> None:
+        if edits is not None:
+            for group, changes in enumerate(edits):
+                self.engine._set_options(group, changes)
+
+    def gradients(self, context_id: int) -> list[Tensor | None]:
+        found = dist_autograd.get_gradients(context_id)
+        return [found.get(param) for param in self.engine.params()]
+
+
+def measure(shard: RRef[Remote], context_id: int, edits: list[dict[str, float]] | None) -> float:
+    return shard.local_value().measure(context_id, edits)
+
+
+def step(
+    shard: RRef[Remote], context_id: int, edits: list[dict[str, float]] | None, sum_of_squares: float | None
+) -> tuple[bool, list[dict[str, float]] | None]:
+    return shard.local_value().step(context_id, edits, sum_of_squares)
