@@ -1,0 +1,26 @@
+"""Starts the RPC workers of an example on this machine."""
+
+import os
+import sys
+import tempfile
+
+import torch
+from torch.distributed import rpc
+
+
+def _work(rank, main, names, store):
+    torch.set_num_threads(1)
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}")
+    rpc.init_rpc(names[rank], rank=rank, world_size=len(names), rpc_backend_options=options)
+    if rank == 0:
+        main()
+    rpc.shutdown()  # The other workers serve until all have come here.
+
+
+def launch(main, names):
+    """One process for each name. The first runs `main`."""
+    # RPC has no authentication, so it must not listen beyond this machine.
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = loopback
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(_work, (main, names, f"{folder}/store"), len(names))
