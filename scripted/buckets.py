@@ -29,7 +29,8 @@ class Bucket:
         return torch.empty([sum(self.counts)], dtype=self.tensors[0].dtype, device=device)
 
     def pack(self, device: torch.device) -> Tensor:
-        if self.tensors[0].is_cpu and device.type == "cpu" and len(self.tensors) > 1:
+        on_cpu = self.tensors[0].is_cpu and device.type == "cpu"
+        if len(self.tensors) > 1 and (on_cpu or all([tensor.device == device for tensor in self.tensors])):
             return torch.cat([tensor if tensor.dim() == 1 else tensor.reshape(-1) for tensor in self.tensors])
         flat = self.allocate(device)
         for tensor, place in zip(self.tensors, flat.split_with_sizes(self.counts)):
@@ -42,9 +43,10 @@ class Bucket:
             tensor.copy_(place if tensor.dim() == 1 else place.view(tensor.size()))
 
 
-def product(sizes: list[int]) -> int:
+def count_from(tensor: Tensor, dim: int) -> int:
+    """The product of the sizes of dimension `dim` and the later ones."""
     count = 1
-    for size in sizes:
+    for size in tensor.size()[dim:]:
         count *= size
     return count
 
@@ -53,8 +55,8 @@ def cut(tensor: Tensor, limit: int) -> list[Tensor]:
     """Views of at most `limit` elements that cover `tensor`, in order."""
     pieces = [tensor]
     for dim in range(tensor.dim()):
-        if product(pieces[0].size()) > limit:
-            rows = max(1, limit // product(tensor.size()[dim + 1 :]))
+        if count_from(pieces[0], 0) > limit:
+            rows = max(1, limit // count_from(tensor, dim + 1))
             finer: list[Tensor] = []
             for piece in pieces:
                 finer.extend(piece.split(rows, dim))
@@ -96,7 +98,7 @@ def plan(tensors: list[Tensor], kinds: list[int], counts: list[int], buffer_size
         large: list[int] = chosen[is_large].tolist()
         for index in large:
             for piece in cut(tensors[index], largest):
-                buckets.append(Bucket([piece], [product(piece.size())]))
+                buckets.append(Bucket([piece], [count_from(piece, 0)]))
     return buckets
 
 
@@ -104,5 +106,6 @@ def as_bytes(flat: Tensor) -> Tensor:
     """The memory of a flat tensor. Back ends know few dtypes, and all know bytes."""
     width = flat.element_size()
     # TorchScript cannot call view(dtype), but set_ takes the storage of any dtype.
-    raw = torch.empty([0], dtype=torch.uint8, device=flat.device).set_(flat)
+    raw = torch.empty([0], dtype=torch.uint8, device=flat.device)
+    raw.set_(flat)  # type: ignore[call-overload]
     return raw.as_strided([flat.numel() * width], [1], flat.storage_offset() * width)

@@ -51,7 +51,7 @@ def exchange(
             else:
                 flat = bucket.pack(device) if sends else bucket.allocate(device)
                 if receives:
-                    places = flat.split_with_sizes(bucket.counts)
+                    places = list(flat.split_with_sizes(bucket.counts))
             if root is None:
                 work = start_sum(torch.view_as_real(flat) if flat.is_complex() else flat, group)
             else:

@@ -71,6 +71,7 @@ class DataParallel(nn.Module):
 def _no_entries(param: Tensor, sparse_dims: int) -> Tensor:
     indices = torch.empty([sparse_dims, 0], dtype=torch.int64)
     values = torch.empty([0] + list(param.size()[sparse_dims:]), dtype=param.dtype)
-    return torch.ops.aten._sparse_coo_tensor_unsafe(
+    empty: Tensor = torch.ops.aten._sparse_coo_tensor_unsafe(
         indices, values, param.size(), dtype=param.dtype, layout=torch.sparse_coo
-    )  # type: ignore[no-any-return]
+    )
+    return empty

@@ -51,7 +51,7 @@ def _shard_of(value: Tensor, param: Tensor, label: str) -> Tensor:
     elif value.device_mesh != param.device_mesh:
         raise ValueError(f"{label} is on {value.device_mesh}, but the parameter is on {param.device_mesh}")
     elif value.placements != param.placements:
-        value = value.detach().redistribute(placements=param.placements)
+        value = value.redistribute(placements=param.placements)
     return _local(value)
 
 

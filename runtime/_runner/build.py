@@ -29,7 +29,7 @@ def _folder() -> Path:
 
 
 def _link(target: Path, sources: Sequence[Path], search: str, *flags: str | Path) -> Path:
-    libraries = [kernels.build_library(), *toolchain.link_flags(), "-ldl", "-pthread"]
+    libraries: list[str | Path] = [kernels.build_library(), *toolchain.link_flags(), "-ldl", "-pthread"]
     if not target.exists():
         with toolchain.building(target) as partial:
             if partial is not None:

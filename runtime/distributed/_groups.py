@@ -24,7 +24,7 @@ def resolve(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
 
 def device_types(group: dist.ProcessGroup) -> list[str]:
     """The kinds of device whose tensors the group can send."""
-    return [device.type for device in group._device_types]  # type: ignore[attr-defined]
+    return [device.type for device in group._device_types]
 
 
 def home_device(group: dist.ProcessGroup) -> torch.device:

@@ -63,9 +63,9 @@ def thaw(frozen: bytes, rank: int) -> BaseException:
     error: BaseException = RuntimeError(message)
     for form in forms:
         with contextlib.suppress(Exception):
-            loaded = pickle.loads(form)
+            loaded: Any = pickle.loads(form)
             # Not by calling the class: its __init__ may be why the exception did not load.
-            error = loaded.__new__(loaded, message) if isinstance(loaded, type) else loaded
+            error = loaded if isinstance(loaded, BaseException) else loaded.__new__(loaded, message)
             break
     error.__cause__ = RuntimeError(f"on rank {rank}:\n{trace}")
     return error

@@ -77,7 +77,7 @@ def _rank(rank, store, workloads, quick):
 
 
 def run(quick: bool) -> list[dict]:
-    from .workloads import shapes
+    from benchmarks.workloads import shapes
 
     workloads = {name: shapes(name) for name in CASES}
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
