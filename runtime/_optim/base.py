@@ -56,8 +56,6 @@ class Optimizer(_Torch):
     _fixed: ClassVar[Group] = {}
     _eager_state: ClassVar[bool] = False
     _built_in: ClassVar[bool] = True
-    # GradScaler then leaves unscaling to the step, where it costs no pass over memory.
-    _step_supports_amp_scaling = True
 
     _mirror: Mirror
     # Whether the engine may be changed by calls that do not come through here.
@@ -159,6 +157,15 @@ class Optimizer(_Torch):
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
         self.__dict__["param_groups"] = groups
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether GradScaler leaves unscaling to the step, where it costs no pass over memory.
+
+        Only with `fused=True`, as in torch: Lightning refuses to clip for such an optimizer, and
+        Accelerate cannot tell that it skipped a step.
+        """
+        return bool(self.defaults.get("fused"))
 
     @property
     def kernel(self) -> str:

@@ -68,7 +68,6 @@ class LBFGS(Optimizer):
     _search = lbfgs.LBFGS
     _codec = _LineSearch()
     _entries = _History()
-    _step_supports_amp_scaling = False
 
     def __init__(
         self,
