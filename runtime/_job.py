@@ -1,14 +1,18 @@
 """Joins a model and its loss to an engine."""
 
+import contextlib
 import functools
 import json
-import linecache
-from collections.abc import Callable
+import re
+import sys
+import typing
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from scriptoptim._source import define, rewrite
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.job import Job
 
@@ -26,39 +30,87 @@ class ModelJob(Job):
 """
 
 
-class _Function(nn.Module):
-    def __init__(self, function: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.function = function
+_CRITERION = """\
+class Criterion(Module):
+    def forward(self, output: {output}, target: Tensor):
+        return function(output, target{keywords})
+"""
 
-    def forward(self, output: Tensor, target: Tensor) -> Tensor:
-        return self.function(output, target)
+_NAMES = {**vars(typing), "Tensor": Tensor, "Device": torch.device, "NoneType": None, "Module": nn.Module}
 
 
-def _scripted(module: nn.Module, what: str, advice: str) -> jit.ScriptModule:
+@contextlib.contextmanager
+def _compiling(what: str, advice: str) -> Iterator[None]:
     try:
-        scripted: jit.ScriptModule = jit.script(module)
+        yield
     except Exception as error:
         reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
+        place = re.search(r'File "([^<"]+)", line (\d+)', str(error))
+        where = f" ({place[1]}, line {place[2]})" if place else ""
         raise TypeError(
-            f"the {what} does not compile to TorchScript: {reason.strip(' :')}. {advice}"
+            f"the {what} does not compile to TorchScript: {reason.strip(' :.')}{where}. {advice}"
         ) from error
+
+
+def _scripted(module: nn.Module) -> jit.ScriptModule:
+    scripted: jit.ScriptModule = jit.script(module)
+    if not scripted._c._has_method("forward"):
+        raise ValueError("it has no forward method")
+    graph = scripted.inlined_graph  # Its nodes live only as long as it does.
+    for node in graph.findAllNodes("prim::PythonOp"):
+        raise ValueError(f"it calls {node.pyname()} in Python, which an artifact cannot do")
     return scripted
 
 
-def _source(schema: torch.FunctionSchema, has_criterion: bool) -> str:
-    arguments = schema.arguments[1:]
-    parameters = "".join(
-        f", {a.name}: {a.type.annotation_str}" + (f" = {a.default_value!r}" if a.has_default_value() else "")
-        for a in arguments
+def _annotation(kind: Any, names: dict[str, Any]) -> str:
+    """A script type as Python source. The user's classes that it mentions are added to `names`."""
+
+    def alias(match: re.Match[str]) -> str:
+        path = re.sub(r"___torch_mangle_\d+\.", "", match[1])
+        name = "class_" + path.replace(".", "_")
+        module, _, cls = path.rpartition(".")
+        names[name] = getattr(sys.modules.get(module or "__main__"), cls, None)
+        if names[name] is None:
+            raise ValueError(f"the class {path} must be defined at the top level of its module")
+        return name
+
+    return re.sub(r"__torch__\.([\w.]+)", alias, kind.annotation_str)
+
+
+def _criterion(loss: Any, output: Any) -> nn.Module:
+    """The loss as a module. `output` is the script type of what the model returns."""
+    if loss is None or isinstance(loss, nn.Module):
+        return nn.Identity() if loss is None else loss
+    names: dict[str, Any] = {}
+    annotation, keywords = _annotation(output, names), {}
+    if isinstance(loss, functools.partial) and not loss.args:
+        loss, keywords = loss.func, loss.keywords
+    if getattr(loss, "__name__", "") == "<lambda>":
+        source, outer = rewrite(functools.partial(loss, **keywords), [annotation, "Tensor"], to_float=False)
+        loss, keywords = define("function", source, _NAMES | names | outer), {}
+    source = _CRITERION.format(
+        output=annotation, keywords="".join(f", {k}={v!r}" for k, v in keywords.items())
     )
+    criterion: nn.Module = define("Criterion", source, _NAMES | names | {"function": loss})()
+    return criterion
+
+
+def _source(schema: torch.FunctionSchema, has_criterion: bool, names: dict[str, Any]) -> str:
+    arguments = schema.arguments[1:]
+    parameters = ""
+    for argument in arguments:
+        parameters += f", {argument.name}: {_annotation(argument.type, names)}"
+        if argument.has_default_value():
+            names[f"default_{argument.name}"] = argument.default_value
+            parameters += f" = default_{argument.name}"
     most = next(
         (i for i, a in enumerate(arguments) if not torch.TensorType.get().isSubtypeOf(a.type)), len(arguments)
     )
     least = sum(not a.has_default_value() for a in arguments)
     gives_tensor = schema.returns[0].type.isSubtypeOf(torch.TensorType.get())
     if least > most:
-        calls = f'        raise ValueError("the model\'s argument {arguments[most].name} is no tensor, so no batch can fill it")'
+        message = f"the model's argument {arguments[most].name} is no tensor, so no batch can fill it"
+        calls = f"        raise ValueError({message!r})"
         least = most
     elif not (has_criterion or gives_tensor):
         calls = (
@@ -82,27 +134,36 @@ def _source(schema: torch.FunctionSchema, has_criterion: bool) -> str:
     )
 
 
-@functools.cache
-def _job_class(source: str) -> type[Job]:
-    # TorchScript compiles from source text, which it finds through linecache.
-    name = f"<scriptoptim job {_job_class.cache_info().currsize}>"
-    linecache.cache[name] = (len(source), None, source.splitlines(keepends=True), name)
-    namespace: dict[str, Any] = {"__name__": __name__, "Job": Job, "export": jit.export}
-    exec(
-        "from typing import *\nfrom torch import Tensor\nfrom math import inf, nan\nNoneType = None",
-        namespace,
-    )
-    exec(compile(source, name, "exec"), namespace)
-    job: type[Job] = namespace["ModelJob"]
-    return job
+_job_classes: dict[str, type[Job]] = {}
+
+
+def _job_class(schema: torch.FunctionSchema, has_criterion: bool) -> type[Job]:
+    """Saving the same model again reuses the class, and with it what torch has compiled."""
+    names: dict[str, Any] = {}
+    source = _source(schema, has_criterion, names)
+    key = source + repr(names)
+    if key not in _job_classes:
+        _job_classes[key] = define("ModelJob", source, _NAMES | names | {"Job": Job, "export": jit.export})
+    return _job_classes[key]
 
 
 def make_job(engine: jit.ScriptModule, model: nn.Module, loss: Any) -> jit.ScriptModule:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
-    model = _scripted(model, "model", "Mend that, or pass model=torch.jit.trace(model, example_inputs)")
-    criterion = nn.Identity() if loss is None else loss if isinstance(loss, nn.Module) else _Function(loss)
-    criterion = _scripted(criterion, "loss", "Mend that, or compute the loss in the model and pass no loss")
+    if isinstance(loss, type):
+        raise TypeError(f"loss is the class {loss.__name__}: pass {loss.__name__}()")
+    if loss is not None and not callable(loss):
+        raise TypeError(f"loss is a {type(loss).__name__}, but must be a module or a function")
+    tracing = (
+        ""
+        if isinstance(model, jit.ScriptModule)
+        else ", or pass model=torch.jit.trace(model, example_inputs)"
+    )
+    with _compiling("model", "Mend that" + tracing):
+        model = _scripted(model)
+    schema = model.forward.schema
+    with _compiling("loss", "Mend that, or compute the loss in the model and pass no loss"):
+        criterion = _scripted(_criterion(loss, schema.returns[0].type))
     owned = {*model.parameters(), *criterion.parameters()}
     description = json.loads(engine.describe())
     for index, (param, name) in enumerate(zip(engine.params(), description["names"], strict=True)):
@@ -111,7 +172,8 @@ def make_job(engine: jit.ScriptModule, model: nn.Module, loss: Any) -> jit.Scrip
                 f"the optimizer's parameter {index}{f' ({name})' if name else ''} is not the model's: "
                 "build the optimizer from this model's parameters"
             )
-    job_class = _job_class(_source(model.forward.schema, loss is not None))
-    job = job_class(engine, model, criterion, description["rule"] == "LBFGS")
-    job.training = model.training
-    return _scripted(job, "job", "The loss must take the model's output and one target tensor")
+    with _compiling("job", "A loss must take the model's output and one target tensor, and return a tensor"):
+        job = _job_class(schema, loss is not None)(engine, model, criterion, description["rule"] == "LBFGS")
+        job.training = model.training
+        scripted: jit.ScriptModule = jit.script(job)
+    return scripted

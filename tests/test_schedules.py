@@ -352,7 +352,7 @@ def asserting(epoch):
         (lambda: S.StepLR(torch.optim.SGD(groups()), 30), TypeError, "as schedule="),
         (lambda: S.LambdaLR(torch.optim.SGD(groups()), typed), TypeError, "as schedule="),
         (lambda: S.LambdaLR(lambda epoch: np.cos(epoch)), TypeError, "lr_lambda cannot be compiled"),
-        (lambda: S.LambdaLR(lambda epoch, other: 1.0), TypeError, "exactly one argument"),
+        (lambda: S.LambdaLR(lambda epoch, other: 1.0), TypeError, "need no others"),
         (lambda: S.LambdaLR(math.sqrt), TypeError, "not a function written in Python"),
         (lambda: S.LambdaLR(eval("lambda epoch: 1.0")), TypeError, "source cannot be found"),
         (lambda: S.LambdaLR(asserting), TypeError, "may raise"),

@@ -1,18 +1,15 @@
 """Compiles a user's `lr_lambda` or `scale_fn` into a class that an artifact can hold."""
 
 import functools
-import linecache
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from scriptoptim._schedules.source import rewrite
+from scriptoptim._source import define, rewrite
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.schedules.protocols import Function
-
-_MODULE = "scriptoptim.user_functions"
 
 
 def compile_function(function: Callable[[int], float], argument: str) -> Function:
@@ -22,7 +19,7 @@ def compile_function(function: Callable[[int], float], argument: str) -> Functio
     try:
         if isinstance(function, torch._C.ScriptFunction):
             return _compile("def function(x: int) -> float:\n    return float(f(x))\n", (("f", function),))
-        source, namespace = rewrite(function)
+        source, namespace = rewrite(function, ["int"], to_float=True)
         return _compile(source, tuple(namespace.items()))
     except Exception as error:
         raise TypeError(
@@ -35,12 +32,7 @@ def compile_function(function: Callable[[int], float], argument: str) -> Functio
 def _compile(source: str, namespace: tuple[tuple[str, Any], ...]) -> Function:
     # TorchScript knows a class by its name alone, and this one may meet those of other processes in a file.
     name = f"Function_{uuid.uuid4().hex}"
-    filename = f"<{name}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
-    scope = dict(namespace, __name__=_MODULE)
-    exec(compile(source, filename, "exec"), scope)
-    scope["function"].__name__ = name.lower()
-    compiled = jit.script(scope["function"])
+    compiled = jit.script(define("function", source, dict(namespace)))
     _check_cannot_raise(compiled.inlined_graph)
 
     class UserFunction:
@@ -50,7 +42,7 @@ def _compile(source: str, namespace: tuple[tuple[str, Any], ...]) -> Function:
         def at(self, x: int) -> float:
             return compiled(x)  # type: ignore[no-any-return]
 
-    UserFunction._jit_override_qualname = f"__torch__.{_MODULE}.{name}"  # type: ignore[attr-defined]
+    UserFunction._jit_override_qualname = f"__torch__.scriptoptim.generated.{name}"  # type: ignore[attr-defined]
     jit.script(UserFunction)
     return UserFunction()
 

@@ -1,21 +1,32 @@
-"""Rewrites a user's function of one integer as source that TorchScript accepts.
+"""Turns a user's small function, or generated text, into something that TorchScript compiles.
 
-TorchScript refuses what such functions usually are: lambdas and partials, with no annotations, that read
-numbers from outside and return an int on one path and a float on another.
+TorchScript refuses what a schedule's function or a loss usually is: a lambda or a partial, with no
+annotations, that reads numbers from outside and returns an int on one path and a float on another.
 """
 
 import ast
 import functools
 import inspect
+import linecache
 import math
 import numbers
+import uuid
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 
-def rewrite(function: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
-    """Returns the source of `def function(x: int) -> float`, and the outer names that it still uses."""
+def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
+    """Runs `source` and returns its `name`. TorchScript compiles from text, which it finds in linecache."""
+    filename = f"<scriptoptim {uuid.uuid4().hex}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    scope = {**namespace, "__name__": "scriptoptim.generated"}
+    exec(compile(source, filename, "exec"), scope)
+    return scope[name]
+
+
+def rewrite(function: Callable[..., Any], types: list[str], to_float: bool) -> tuple[str, dict[str, Any]]:
+    """Returns the source of a `def function` with arguments of these types, and the outer names it uses."""
     parameters = inspect.signature(function).parameters
     positional: tuple[Any, ...] = ()
     while isinstance(function, functools.partial):
@@ -24,10 +35,12 @@ def rewrite(function: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
         function, positional = function.__func__, (function.__self__, *positional)
     if not isinstance(function, FunctionType):
         raise ValueError(f"it is a {type(function).__name__}, not a function written in Python")
-    if not parameters or any(p.default is p.empty for p in list(parameters.values())[1:]):
-        raise ValueError("it must take exactly one argument")
+    arguments, defaulted = list(parameters)[: len(types)], list(parameters)[len(types) :]
+    if len(arguments) < len(types) or any(
+        parameters[name].default is inspect.Parameter.empty for name in defaulted
+    ):
+        raise ValueError(f"it must take the arguments ({', '.join(types)}) and need no others")
 
-    argument, *defaulted = parameters
     bound = dict(zip(inspect.signature(function).parameters, positional, strict=False))
     bound |= {name: parameters[name].default for name in defaulted}
     outer = inspect.getclosurevars(function)
@@ -37,10 +50,11 @@ def rewrite(function: Callable[..., Any]) -> tuple[str, dict[str, Any]]:
     body = [ast.Return(node.body)] if isinstance(node, ast.Lambda) else node.body
     nodes = [child for statement in body for child in ast.walk(statement)]
     assigned = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    rewriter = _Rewriter(namespace, assigned | {argument})
+    rewriter = _Rewriter(namespace, assigned | set(arguments), to_float)
     prelude = [f"{name} = {_literal(bound[name])}" for name in sorted(assigned & bound.keys())]
 
-    tree = ast.parse(f"def function({argument}: int) -> float: pass")
+    signature = ", ".join(f"{name}: {kind}" for name, kind in zip(arguments, types, strict=True))
+    tree = ast.parse(f"def function({signature}): pass")
     definition = tree.body[0]
     assert isinstance(definition, ast.FunctionDef)
     definition.body = ast.parse("\n".join(prelude)).body + [rewriter.visit(statement) for statement in body]
@@ -77,7 +91,7 @@ def _holds(body: ast.expr, positions: set[tuple[int, int]]) -> bool:
 
 def _literal(value: object) -> str | None:
     """Source for a plain value, or None for any other."""
-    if isinstance(value, bool | str):
+    if isinstance(value, bool | str | None):
         return repr(value)
     if isinstance(value, numbers.Integral):
         return repr(int(value))
@@ -90,11 +104,12 @@ def _literal(value: object) -> str | None:
 
 
 class _Rewriter(ast.NodeTransformer):
-    """Replaces outer numbers by their present values, and makes every result a float."""
+    """Replaces outer numbers by their present values, and can make every result a float."""
 
-    def __init__(self, namespace: dict[str, Any], local: set[str]) -> None:
+    def __init__(self, namespace: dict[str, Any], local: set[str], to_float: bool) -> None:
         self.namespace = namespace
         self.local = local
+        self.to_float = to_float
 
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, ast.Name | ast.Attribute | ast.Subscript) and self._is_outer(node):
@@ -106,7 +121,7 @@ class _Rewriter(ast.NodeTransformer):
             if literal is not None:
                 return ast.parse(literal, mode="eval").body
         node = self.generic_visit(node)
-        if isinstance(node, ast.Return) and node.value is not None:
+        if self.to_float and isinstance(node, ast.Return) and node.value is not None:
             node.value = _as_float(node.value)
         return node
 
