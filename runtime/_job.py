@@ -56,7 +56,7 @@ def _scripted(module: nn.Module) -> jit.ScriptModule:
     scripted: jit.ScriptModule = jit.script(module)
     if not scripted._c._has_method("forward"):
         raise ValueError("it has no forward method")
-    graph = scripted.inlined_graph  # Its nodes live only as long as it does.
+    graph: Any = scripted.inlined_graph  # Its nodes live only as long as it does.
     for node in graph.findAllNodes("prim::PythonOp"):
         raise ValueError(f"it calls {node.pyname()} in Python, which an artifact cannot do")
     return scripted
@@ -147,7 +147,7 @@ def _job_class(schema: torch.FunctionSchema, has_criterion: bool) -> type[Job]:
     return _job_classes[key]
 
 
-def make_job(engine: jit.ScriptModule, model: nn.Module, loss: Any) -> jit.ScriptModule:
+def make_job(engine: Any, model: nn.Module, loss: Any) -> jit.ScriptModule:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
     if isinstance(loss, type):
@@ -161,7 +161,7 @@ def make_job(engine: jit.ScriptModule, model: nn.Module, loss: Any) -> jit.Scrip
     )
     with _compiling("model", "Mend that" + tracing):
         model = _scripted(model)
-    schema = model.forward.schema
+    schema = model._c._get_method("forward").schema
     with _compiling("loss", "Mend that, or compute the loss in the model and pass no loss"):
         criterion = _scripted(_criterion(loss, schema.returns[0].type))
     owned = {*model.parameters(), *criterion.parameters()}

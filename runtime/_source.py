@@ -30,9 +30,11 @@ def rewrite(function: Callable[..., Any], types: list[str], to_float: bool) -> t
     parameters = inspect.signature(function).parameters
     positional: tuple[Any, ...] = ()
     while isinstance(function, functools.partial):
-        function, positional = function.func, function.args + positional
+        positional = function.args + positional
+        function = function.func
     if inspect.ismethod(function):
-        function, positional = function.__func__, (function.__self__, *positional)
+        positional = (function.__self__, *positional)
+        function = function.__func__
     if not isinstance(function, FunctionType):
         raise ValueError(f"it is a {type(function).__name__}, not a function written in Python")
     arguments, defaulted = list(parameters)[: len(types)], list(parameters)[len(types) :]
@@ -78,7 +80,8 @@ def _definition(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
     if len(found) > 1 and hasattr(code, "co_positions"):
         # Several lambdas share the line. Ours is the innermost one whose body holds its instructions.
         starts = {(row, column) for row, _, column, end in code.co_positions() if row and column and end}
-        found = [node for node in found if isinstance(node, ast.Lambda) and _holds(node.body, starts)][-1:]
+        found = [node for node in found if isinstance(node, ast.Lambda) and _holds(node.body, starts)]
+        del found[:-1]
     if len(found) != 1:
         raise ValueError("its source cannot be told apart; define it on a line of its own")
     return found[0]

@@ -43,7 +43,7 @@ class Job(nn.Module):
     @export
     def gradients(self, batch: list[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
         with GradEnabled():
-            loss = self.loss(batch)
+            loss = self.loss(batch)  # type: ignore[operator]
             grads = self._gradients_of(loss)
         return loss.detach(), grads
 

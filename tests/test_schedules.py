@@ -219,6 +219,20 @@ def test_a_skipped_step_does_not_advance():
     assert json.loads(opt.module.describe())["schedule"] == "ExponentialLR"
 
 
+@pytest.mark.parametrize("fused", [None, True])
+def test_a_step_that_the_scaler_skips_does_not_advance(fused):
+    param, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    opt = so.SGD([param], lr=0.5, fused=fused, schedule=S.ExponentialLR(0.5), kernel="portable")
+    # Lightning refuses to clip gradients for an optimizer that claims this.
+    assert opt._step_supports_amp_scaling == bool(fused)
+    for slope in (1.0, math.inf, 1.0):
+        opt.zero_grad()
+        scaler.scale(param * slope).backward()
+        scaler.step(opt)
+        scaler.update()
+    assert (param.item(), opt.param_groups[0]["lr"]) == (0.25, 0.125)
+
+
 @pytest.mark.parametrize("strategy", ["cos", "linear"])
 def test_one_cycle_holds_its_last_value(strategy):
     found = rates(S.OneCycleLR(1.0, 10, anneal_strategy=strategy), 15)

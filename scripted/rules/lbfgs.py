@@ -136,7 +136,7 @@ class LBFGS:
         iterations = self.iterations
         if iterations is None:
             iterations = Iterations(Memory(state, grad), [as_real(param) for param in params], options.copy())
-        again = iterations.tell(loss, grad)
+        again: bool = iterations.tell(loss, grad)
         if again:
             self.iterations = iterations
         else:
