@@ -53,6 +53,8 @@ def _step_loose(
         param, grad, state = store.params[index], grads[index], store.state[index]
         assert grad is not None
         row = [param if bump else param.data, grad] + [state[key] for key in update.keys]
+        if bump and update.fused is not None:  # torch's fused operators leave the version as it was.
+            param.as_strided([0], [1]).zero_()
         if grad.is_sparse:
             _step_rows(update, row)
         elif not store.traits.elementwise or store.tied[index]:
@@ -89,10 +91,13 @@ def _sum_of_squares(tensors: list[Tensor]) -> float:
     alike: dict[str, list[Tensor]] = {}
     for tensor in tensors:
         key = f"{tensor.device} {tensor.dtype}"
+        # The CPU widens a half's whole tensor before it takes the norm.
+        cut = tensor.is_cpu and is_half(tensor) and tensor.dim() > 0
+        pieces = tensor.chunk(1 + tensor.numel() // 131072) if cut else [tensor]
         if key not in alike:
-            alike[key] = [tensor]
+            alike[key] = pieces
         else:
-            alike[key].append(tensor)
+            alike[key].extend(pieces)
     total = 0.0
     for same in alike.values():
         norms = torch._foreach_norm(same, 2, torch.float32 if is_half(same[0]) else None)
