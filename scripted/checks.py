@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.store import Store
-from scriptoptim.scripted.tensors import difference, dtype_name, is_steppable
+from scriptoptim.scripted.tensors import difference, dtype_name, is_expanded, is_steppable
 
 
 def check_count(store: Store, count: int, what: str) -> None:
@@ -59,7 +59,5 @@ def check_gradient(store: Store, index: int, grad: Tensor) -> None:
         _check_sparse(store, index, grad)
     else:
         raise RuntimeError(f"gradient {store.label(index)} is neither dense nor in the sparse COO layout")
-    if param.layout == torch.strided and not param.is_contiguous():
-        for dim in range(param.dim()):
-            if param.stride(dim) == 0 and param.size(dim) > 1:
-                raise RuntimeError(f"parameter {store.label(index)} is expanded: its elements share memory")
+    if param.layout == torch.strided and is_expanded(param):
+        raise RuntimeError(f"parameter {store.label(index)} is expanded: its elements share memory")

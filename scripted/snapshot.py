@@ -27,6 +27,9 @@ def set_progress(store: Store, schedule: Schedule | None, progress: dict[str, li
     for key in progress.keys():
         if key not in own:
             raise ValueError(f"the state has '{key}', which this optimizer does not")
+    for key in ["steps", "skipped"]:
+        if len(progress[key]) != 1 or not (progress[key][0] >= 0.0 and progress[key][0] < 1e18):
+            raise ValueError(f"the state's '{key}' is {progress[key]}, but must be one count")
     steps, skipped = int(progress["steps"][0]), int(progress["skipped"][0])
     if schedule is not None:
         schedule.set_state({key: progress["schedule." + key] for key in schedule.get_state().keys()})
@@ -84,6 +87,10 @@ def set_state(
             state[int(parts[1])][parts[2]] = value
         elif len(parts) == 3 and parts[0] == "options" and parts[1].isdigit():
             store.option(int(parts[1]), parts[2])
+            if value.numel() != 1:
+                raise ValueError(
+                    f"the state's '{key}' has shape {list(value.size())}, but must be one number"
+                )
             options[int(parts[1])][parts[2]] = float(value)
         elif key != "scalars":
             values: list[float] = value.detach().cpu().double().reshape(-1).tolist()

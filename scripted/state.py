@@ -5,7 +5,15 @@ from torch import Tensor
 
 from scriptoptim.scripted.protocols import Rule
 from scriptoptim.scripted.store import Layout, Store
-from scriptoptim.scripted.tensors import as_real, difference, is_half, is_small, pack_limit, widened
+from scriptoptim.scripted.tensors import (
+    as_real,
+    difference,
+    is_expanded,
+    is_half,
+    is_small,
+    pack_limit,
+    widened,
+)
 
 
 def no_state(count: int) -> list[dict[str, Tensor]]:
@@ -70,6 +78,8 @@ def check_state(store: Store, rule: Rule, index: int) -> None:
             found = difference(value, wanted if is_half(value) else widened(wanted), "the parameter")
             if value.layout != torch.strided:
                 found = "is not a dense tensor"
+            elif is_expanded(value):
+                found = "is expanded: its elements share memory"
             if found != "":
                 raise RuntimeError(
                     f"state '{key}' of parameter {store.label(index)} {found}; "

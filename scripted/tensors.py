@@ -17,6 +17,14 @@ def is_steppable(tensor: Tensor) -> bool:
     ]
 
 
+def is_expanded(tensor: Tensor) -> bool:
+    expanded = False
+    if not tensor.is_contiguous():
+        for dim in range(tensor.dim()):
+            expanded = expanded or (tensor.stride(dim) == 0 and tensor.size(dim) > 1)
+    return expanded
+
+
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in the precision that a step computes in."""
     return tensor.float() if is_half(tensor) else tensor
