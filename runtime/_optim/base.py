@@ -85,6 +85,8 @@ class Optimizer(_Torch):
         self._start()
         self._make_eager_state(0)
 
+    # The engine's own tensors must be ones that any later step can write.
+    @torch.inference_mode(False)
     def _start(self) -> None:
         kernel, schedule, recipe = self._settings
         groups, state = self.param_groups, self.state
@@ -96,7 +98,7 @@ class Optimizer(_Torch):
         engine = make_engine(traits, recipe, self._rule, self._fused, self._search, scripted)
         params = [param for group in groups for param in group["params"]]
         self._native = kernels.attach(engine, params, kernel, announce=not self._built_in)
-        self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, keys)
+        self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, keys, self.defaults)
         self.state = state
         self._sync()
 
@@ -114,6 +116,7 @@ class Optimizer(_Torch):
     def _check_group(self, group: Group) -> None:
         """Raises what torch.optim raises for parameters that the rule cannot take."""
 
+    @torch.inference_mode(False)
     def _make_eager_state(self, first: int) -> None:
         if self._eager_state:
             params = self._mirror.params
@@ -160,12 +163,14 @@ class Optimizer(_Torch):
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Whether GradScaler leaves unscaling to the step, where it costs no pass over memory.
+        """Whether GradScaler leaves unscaling to the step.
 
-        Only with `fused=True`, as in torch: Lightning refuses to clip for such an optimizer, and
-        Accelerate cannot tell that it skipped a step.
+        Lightning refuses to clip for such an optimizer, and Accelerate cannot tell that it skipped a step.
+        So only with `fused=True`, as in torch, or for float16 master weights, whose gradients GradScaler
+        cannot unscale itself.
         """
-        return bool(self.defaults.get("fused"))
+        halves = (param.dtype == torch.float16 for param in self._mirror.params)
+        return bool(self.defaults.get("fused")) or (self._settings[2].master_weights and any(halves))
 
     @property
     def kernel(self) -> str:
@@ -257,6 +262,7 @@ class Optimizer(_Torch):
     def state_dict(self) -> dict[str, Any]:
         with self.register_state_dict_post_hook(Optimizer._complete_state_dict, prepend=True):
             self._sync()
+            self._mirror.show_state()
             state_dict: dict[str, Any] = _bare(_Torch.state_dict)(self)
         return state_dict
 
@@ -276,13 +282,14 @@ class Optimizer(_Torch):
             result = pre_hook(self, state_dict)
             state_dict = state_dict if result is None else result
         self._sync()
-        with plain_errors():
+        with plain_errors(), torch.inference_mode(False):
             checkpoint.load(self._mirror, self.param_groups, state_dict, self._fixed)
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()
+        self._mirror.show_state()
         kernel, schedule, recipe = self._settings
         engine = self._mirror.engine
         table = engine._get_tensors()[1]

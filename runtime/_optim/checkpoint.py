@@ -37,6 +37,9 @@ def _progress(mirror: Mirror, text: str | None, scalars: list[list[float]]) -> d
 
 def load(mirror: Mirror, groups: list[Group], state_dict: dict[str, Any], fixed: Group) -> None:
     """Copies all of it in, or raises and changes nothing. `fixed` options keep their values."""
+    for part in ("state", "param_groups"):
+        if part not in state_dict:
+            raise KeyError(f"the state dict has no '{part}': it is not an optimizer's")
     saved = copy.deepcopy(state_dict["param_groups"])
     match(groups, saved)
     ids = [key for group in saved for key in group.pop("params")]
@@ -51,7 +54,9 @@ def load(mirror: Mirror, groups: list[Group], state_dict: dict[str, Any], fixed:
     own_keys = mirror.state_keys | set(mirror.traits.scalar_names)
     others = [{key: value for key, value in entry.items() if key not in own_keys} for entry in entries]
     for index, (own, other) in enumerate(zip(tensors, others, strict=True)):
-        if other and not own and mirror.rule.init(torch.ones(1, 1), options[0]) and "step" in entries[index]:
+        # Other keys alone may be a program's notes on a parameter that has not been stepped yet.
+        stepped = "step" in entries[index] or "momentum_buffer" in other
+        if other and stepped and not own and mirror.rule.init(torch.ones(1, 1), options[0]):
             raise ValueError(
                 f"the state of parameter {index} has {', '.join(other)}: it is not {mirror.traits.name}'s"
             )

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import threading
 from collections.abc import Callable
 from itertools import chain
 from operator import is_
@@ -44,6 +45,14 @@ def _tied(params: list[Tensor]) -> list[bool]:
     return tied
 
 
+def _names(group: Group) -> list[str]:
+    """Fit for one-line messages and for JSON."""
+    given = group.get("param_names", [])
+    if len(given) != len(group["params"]):
+        return [""] * len(group["params"])
+    return ["".join(letter if letter.isprintable() else " " for letter in str(name)) for name in given]
+
+
 class _Seen:
     """A group as it was when the engine last agreed with it."""
 
@@ -53,7 +62,7 @@ class _Seen:
         self.note(group)
 
     def note(self, group: Group) -> None:
-        self.values = list(group.values())
+        self.group, self.values = group, list(group.values())
         self.mutable = any(is_mutable(v) for k, v in group.items() if k not in ("params", "param_names"))
 
 
@@ -66,6 +75,7 @@ class Mirror:
         codec: Codec,
         entries: Entries,
         option_keys: list[str],
+        defaults: Group,
     ) -> None:
         self.module = engine
         # With DTensor parameters, `_serve_shards` replaces these three.
@@ -73,7 +83,9 @@ class Mirror:
         self.step_from_grad: Callable[[], int] = engine._c._get_method("_step_from_grad")
         self.step_with: Callable[..., bool] = engine._c._get_method("_step")
         self.traits, self.rule, self.codec, self.entries = traits, rule, codec, entries
-        self.option_keys = option_keys
+        self.option_keys, self.defaults = option_keys, defaults
+        # Taken only once something has changed: one thread's half-shown state would look like an edit.
+        self.lock = threading.RLock()
         self.flag = Flag()
         self.state = self.replace_state({})
         self.params: list[Tensor] = []
@@ -101,9 +113,11 @@ class Mirror:
             if len(params) != len(seen.params) or not all(map(is_, params, seen.params)):
                 return self._push_groups(groups)
             if seen.mutable or len(values) != len(seen.values) or not all(map(is_, values, seen.values)):
-                self._push_options(index, group)
+                with self.lock:
+                    self._push_options(index, group)
         if self.flag.raised or (self.unwatched and self._unwatched_changed()):
-            self._push_state()
+            with self.lock:
+                self._push_state()
         if self.packable:
             self._notice_moves()
 
@@ -137,23 +151,22 @@ class Mirror:
         params = list(chain.from_iterable(group["params"] for group in groups))
         if len(set(params)) != len(params):
             raise ValueError("a parameter is listed twice; list each once, as model.parameters() does")
+        for index, param in enumerate(params):
+            if not isinstance(param, Tensor):
+                raise TypeError(f"parameter {index} is a {type(param).__name__}, but must be a tensor")
+        for group in groups:  # One that a program has put into the list itself may lack options.
+            group.update({key: value for key, value in self.defaults.items() if key not in group})
+        # What the engine has changed belongs to the groups as they were, wherever they are now.
+        self.pull([seen.group for seen in self.seen])
         self._serve_shards(params)
         options = [self.encode(group) for group in groups]
-        self.pull(groups[: len(self.seen)])
         for index, group in enumerate(groups):
             if index < len(self.seen):
                 self._push_options(index, group)
             else:
                 self.engine._add_group(options[index])
                 self.seen.append(_Seen({"params": []}, options[index]))
-        names = []
-        for group in groups:
-            given = group.get("param_names", [])
-            names += (
-                [" ".join(str(name).split()) for name in given]
-                if len(given) == len(group["params"])
-                else [""] * len(group["params"])
-            )
+        names = [name for group in groups for name in _names(group)]
         numbers = [index for index, group in enumerate(groups) for _ in group["params"]]
         self.engine._set_params(params, numbers, names, _tied(params), len(groups))
         self.params, self.shown = params, [{} for _ in params]
@@ -178,11 +191,7 @@ class Mirror:
             for shape in ((1,), (1, 1)):
                 try:
                     self.state_keys.update(self.rule.init(torch.ones(shape), options))
-                except (
-                    IndexError,
-                    RuntimeError,
-                    ValueError,
-                ):  # The rule may be for one of these shapes only.
+                except Exception:  # The rule may be for other shapes or options only.
                     continue
 
     def _push_state(self) -> None:
@@ -228,12 +237,18 @@ class Mirror:
         revision = self.current_revision()
         if revision == self.revision and not self.entries.copies_scalars:
             return
-        all_options, tensors_revision = self.engine._get_options()
-        for group, seen, options in zip(groups, self.seen, all_options, strict=False):
-            self._pull_options(group, seen, options)
-        if tensors_revision != self.tensors_revision or self.entries.copies_scalars:
+        with self.lock:
+            all_options, tensors_revision = self.engine._get_options()
+            for group, seen, options in zip(groups, self.seen, all_options, strict=False):
+                self._pull_options(group, seen, options)
+            if tensors_revision != self.tensors_revision or self.entries.copies_scalars:
+                self._pull_state()
+            self.revision, self.tensors_revision = revision, tensors_revision
+
+    def show_state(self) -> None:
+        """Assigning `.data` cuts a shown step count off from the engine's, and nothing notices."""
+        with self.lock:
             self._pull_state()
-        self.revision, self.tensors_revision = revision, tensors_revision
 
     def _pull_options(self, group: Group, seen: _Seen, options: dict[str, float]) -> None:
         changes = {name: value for name, value in options.items() if not same(seen.options.get(name), value)}
