@@ -32,8 +32,11 @@ def engine_of(module: jit.ScriptModule) -> jit.ScriptModule:
 
 
 def _write(module: jit.ScriptModule, path: Path) -> None:
+    if path.exists() and not path.is_file():  # Renaming would replace a pipe or a device with a file.
+        path.write_bytes(module.save_to_buffer())
+        return
     path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{path.name[:200]}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
         # torch's own writer reports a full disk obscurely, and may abort the process over it.
         with open(partial, "xb") as file:
@@ -90,7 +93,7 @@ def _read(path: File, map_location: Any) -> jit.ScriptModule:
     try:
         module: jit.ScriptModule = jit.load(path, map_location=map_location)
     except (RuntimeError, UnicodeDecodeError) as error:
-        if isinstance(path, str) and not zipfile.is_zipfile(path):
+        if not zipfile.is_zipfile(path):
             cause = "it is cut short, or not a PyTorch file"
         elif "constants.pkl" in str(error):
             cause = "torch.save wrote it, and an artifact comes from scriptoptim.save"
@@ -101,11 +104,13 @@ def _read(path: File, map_location: Any) -> jit.ScriptModule:
         raise ValueError(f"{name} is a TorchScript module but no artifact: write one with scriptoptim.save")
     if module.format > FORMAT:
         raise ValueError(
-            f"{name} has format {module.format}, but this scriptoptim reads formats up to {FORMAT}: upgrade scriptoptim"
+            f"{name} has format {module.format}, but this scriptoptim reads formats up to {FORMAT}: "
+            "upgrade scriptoptim"
         )
     return module
 
 
+@torch.inference_mode(False)  # Tensors made in inference mode could not be stepped outside it.
 def load(
     path: File, kernel: str = "auto", map_location: str | torch.device | None = None
 ) -> jit.ScriptModule:
