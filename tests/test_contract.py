@@ -194,3 +194,46 @@ def test_hints_change_nothing_and_differentiable_is_refused(name):
     if "differentiable" in hints:
         with pytest.raises(RuntimeError, match="differentiable=True is not supported"):
             BUILT_IN[name]([torch.ones(2)], differentiable=True)
+
+
+class Bowl(torch.nn.Module):
+    """A convex loss that is not quadratic, with a parameter that it leaves unused."""
+
+    def __init__(self):
+        super().__init__()
+        self.weights = torch.nn.ParameterList(torch.ones(shape).double() for shape in SMALL[:4])
+        self.unused = torch.nn.Parameter(torch.ones(3).double())
+
+    def forward(self, target):
+        flat = torch.cat([weight.reshape(-1) for weight in self.weights])
+        return (
+            torch.linspace(0.1, 2, flat.numel()).to(flat) * ((flat - target).square() + flat.cos() / 2)
+        ).sum()
+
+
+def step_with_closure(opt, model, target):
+    def closure():
+        opt.zero_grad()
+        loss = model(target)
+        loss.backward()
+        return loss
+
+    return opt.step(closure)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("options", cases("LBFGS"), ids=lambda options: ",".join(options) or "defaults")
+def test_lbfgs_with_a_closure_and_in_a_loaded_job(options, device):
+    model, copy = Bowl().to(device), Bowl().to(device)
+    ours = BUILT_IN["LBFGS"](model.parameters(), **options)
+    theirs = plain_loop("LBFGS", copy.parameters(), **options)
+    assert ours.kernel == "portable"
+    target, job = torch.ones(116, dtype=torch.float64, device=device), None
+    for step in range(STEPS + 4):
+        target = target + 0.05 * torch.randn_like(target)
+        if step == STEPS:
+            job = reloaded(ours, "portable", model=model)
+        found = job.train_step([target]) if job else step_with_closure(ours, model, target)
+        torch.testing.assert_close(found.detach(), step_with_closure(theirs, copy, target).detach())
+        params = job.params() if job else list(model.parameters())
+        torch.testing.assert_close(params, list(copy.parameters()), rtol=1e-6, atol=1e-6)

@@ -1,0 +1,46 @@
+"""Threads that step one optimizer at once lose no update, whatever fails in between."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from reference import KERNELS, Twins, assert_close, described, reloaded
+
+from scriptoptim._errors import plain_errors
+
+THREADS, STEPS = 4, 12
+
+
+@pytest.mark.timeout(200, method="thread")  # A signal cannot end a wait inside script.
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("through", ["optimizer", "loaded module"])
+def test_threads(kernel, through):
+    params = [torch.randn(size) for size in (*[7] * 30, 50_000)]
+    twins = Twins("Adam", params, kernel, lr=0.01, weight_decay=0.1)
+    grads, start = twins.gradients(), threading.Barrier(THREADS)
+    loaded = reloaded(twins.ours, kernel) if through == "loaded module" else None
+
+    def step(grads):
+        with plain_errors():
+            loaded.step(grads) if loaded else twins.ours.step(grads=grads)
+
+    def work(_):
+        start.wait()
+        for _ in range(STEPS):
+            step(grads)
+            with pytest.raises(ValueError, match="gradient 30 has shape"):
+                step([*grads[:-1], grads[0]])
+            if loaded:
+                state = loaded.get_state()
+                assert (state["scalars"] == state["steps"]).all()
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        list(pool.map(work, range(THREADS)))
+    for _ in range(THREADS * STEPS):
+        twins.step_theirs(grads)
+    module = loaded or twins.ours.module
+    for param, wanted in zip(module.params(), twins.copies, strict=True):
+        assert_close(param, wanted)
+    assert described(module)["steps"] == THREADS * STEPS
+    assert (module.get_state()["scalars"] == THREADS * STEPS).all()
