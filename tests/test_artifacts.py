@@ -233,7 +233,9 @@ def test_messages():
             call()
         lines.append(f"{caught.typename}: {caught.value}\n")
         assert_same(module.get_state(), state)
-    assert_expected_inline("".join(lines), """\
+    assert_expected_inline(
+        "".join(lines),
+        """\
 ValueError: got 1 gradients, but the optimizer has 2 parameters; parameter 1 (b) has none
 ValueError: gradient 0 (w) has shape [3, 2], but the parameter has shape [2, 3]
 ValueError: gradient 1 (b) has dtype float16, but the parameter has dtype float32
@@ -249,7 +251,8 @@ ValueError: state 'exp_avg' of parameter 1 (b) has shape [4], but should have sh
 ValueError: the state has 'state.2.exp_avg', which this optimizer does not
 ValueError: the state's 'steps' is [], but must be one count
 ValueError: the state's 'options.0.lr' has shape [2], but must be one number
-""")
+""",
+    )  # noqa: E501
 
 
 def test_describe():
@@ -258,7 +261,9 @@ def test_describe():
     )
     opt.step()
     text = opt.module.describe().replace(torch.__version__, "VERSION")
-    assert_expected_inline(re.sub(r", (?=\")", ",\n", text), """\
+    assert_expected_inline(
+        re.sub(r", (?=\")", ",\n", text),
+        """\
 {"format": 1,
 "torch": "VERSION",
 "rule": "Adam",
@@ -280,5 +285,6 @@ def test_describe():
 "decoupled_weight_decay": 0.0,
 "initial_lr": 0.125}}],
 "names": ["w",
-"b"]}""")
+"b"]}""",
+    )
     assert described(opt.module)["groups"][0]["options"]["eps"] == 2**-20

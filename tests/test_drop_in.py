@@ -58,11 +58,11 @@ def test_a_tensor_as_rate_may_change_in_place(kernel):
     assert rate == 0.25
 
 
-@pytest.mark.parametrize("master_weights", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("unscale_first", [False, True])
-def test_grad_scaler_may_skip_the_first_step(kernel, master_weights, unscale_first):
+def test_grad_scaler_may_skip_the_first_step(kernel, fused, unscale_first):
     params = [param.requires_grad_() for param in small()]
-    own = {"master_weights": master_weights}
+    own = {"fused": fused}
     twins = Twins("SGD", params, kernel, own=own, lr=0.1, momentum=0.9, dampening=0.5)
     scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     for step in range(6):
