@@ -64,10 +64,18 @@ def broadcast(
     kinds: list[int],
     counts: list[int],
     buffer_size: int,
+    vote: tuple[Work, Tensor],
     group: Group,
     root: int,
     is_root: bool,
     carriers: dict[str, torch.device],
 ) -> None:
-    """Copies the dense tensors of `root` into those of the other ranks, which must match."""
-    exchange(plan(tensors, kinds, counts, buffer_size), group, root, is_root, carriers)
+    """Copies the dense tensors of `root` into those of the other ranks, if the vote's two extremes meet.
+
+    The vote is still in flight, so that its round trip costs no more than the planning.
+    """
+    buckets = plan(tensors, kinds, counts, buffer_size)
+    work, extremes = vote
+    work.wait()
+    if int(extremes[0]) == -int(extremes[1]):
+        exchange(buckets, group, root, is_root, carriers)

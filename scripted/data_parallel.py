@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from scriptoptim.scripted.buckets import plan
-from scriptoptim.scripted.collectives import Group, broadcast, exchange, start_sum
+from scriptoptim.scripted.collectives import Group, exchange, start_sum
 from scriptoptim.scripted.jit import export
 from scriptoptim.scripted.tensors import widened
 
@@ -23,7 +23,7 @@ class DataParallel(nn.Module):
     @export
     def broadcast(self, values: Tensor, is_root: bool, group: Group) -> None:
         carriers: dict[str, torch.device] = {}
-        broadcast([values], [0], [values.numel()], self.buffer_size, group, 0, is_root, carriers)
+        exchange(plan([values], [0], [values.numel()], self.buffer_size), group, 0, is_root, carriers)
 
     @export
     def census(self, grads: list[Tensor | None]) -> Tensor:

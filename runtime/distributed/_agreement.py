@@ -9,6 +9,7 @@ import itertools
 import operator
 import zlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,9 +20,14 @@ from scriptoptim.distributed import _groups
 _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
 
 
-def agree(tensors: list[Tensor], src: int, group: dist.ProcessGroup, buffer_size: int) -> list[int]:
-    """Returns each tensor's kind, which is negative if it is sparse. The usual cost is one small exchange."""
-    kinds: list[int] = []
+@contextlib.contextmanager
+def voting(
+    tensors: list[Tensor], src: int, group: dist.ProcessGroup, buffer_size: int
+) -> Iterator[tuple[list[int], tuple[Any, Tensor]]]:
+    """Yields each tensor's kind, which is negative if it is sparse, and the vote as the script takes it.
+
+    Each rank votes with a hash of what it holds. If they differ, every rank raises by the end of the block.
+    """
     # 0 stands for a fault, of which the other ranks must hear before this one raises.
     mark, fault = 0, None
     try:
@@ -33,12 +39,14 @@ def agree(tensors: list[Tensor], src: int, group: dist.ProcessGroup, buffer_size
         fault = error
 
     extremes = torch.tensor([mark, -mark], device=_groups.home_device(group))
-    dist.all_reduce(extremes, dist.ReduceOp.MAX, group)
-    if mark != 0 and extremes.tolist() == [mark, -mark]:
-        return kinds
-    _raise_together(fault, group)
-    compare(_claims(tensors, src, buffer_size), group)
-    return kinds
+    work = dist.all_reduce(extremes, dist.ReduceOp.MAX, group, async_op=True)
+    if fault is None:
+        yield kinds, (work.boxed(), extremes)
+    work.wait()
+    if fault is not None or extremes.tolist() != [mark, -mark]:
+        _raise_together(fault, group)
+        compare(_claims(tensors, src, buffer_size), group)
+        raise RuntimeError("ranks hash the same tensors differently: do they run different Pythons?")
 
 
 def compare(claims: dict[str, object], group: dist.ProcessGroup) -> None:

@@ -33,20 +33,23 @@ def broadcast_coalesced(
     if isinstance(tensors, Iterable) and not isinstance(tensors, Tensor):
         tensors = list(tensors)
     listed = cast(list[Tensor], tensors)
-    kinds = _agreement.agree(listed, src, group, buffer_size)
-    counts = list(map(Tensor.numel, listed))
-    sparse = [index for index, kind in enumerate(kinds) if kind < 0]
-    for index in sparse:
-        counts[index] = 0
-
     accelerator = torch.accelerator.current_accelerator()
     unserved = {"cpu", accelerator.type if accelerator else "cpu"} - set(_groups.device_types(group))
     carriers = {kind: _groups.home_device(group) for kind in unserved}
-    root, broadcast = dist.get_group_rank(group, src), _scripted()
-    # Inference mode lets leaves be written, and halves the cost of a view. The optimising executor has
-    # nothing to gain here, and would compile again whenever the shapes change.
-    with torch.inference_mode(), torch.jit.optimized_execution(False):
-        broadcast(listed, kinds, counts, buffer_size, group.boxed(), root, group.rank() == root, carriers)
+    broadcast = _scripted()
+
+    with _agreement.voting(listed, src, group, buffer_size) as (kinds, vote):
+        counts = list(map(Tensor.numel, listed))
+        sparse = [index for index, kind in enumerate(kinds) if kind < 0]
+        for index in sparse:
+            counts[index] = 0
+        root = dist.get_group_rank(group, src)
+        # Inference mode lets leaves be written, and halves the cost of a view. The optimising executor has
+        # nothing to gain here, and would compile again whenever the shapes change.
+        with torch.inference_mode(), torch.jit.optimized_execution(False):
+            broadcast(
+                listed, kinds, counts, buffer_size, vote, group.boxed(), root, group.rank() == root, carriers
+            )
     for index in sparse:
         _send_sparse(listed[index], src, group, buffer_size)
 
