@@ -25,8 +25,8 @@ if __name__ == "__main__":
     inputs = torch.randn(256, 4)
     targets = inputs.sum(dim=1, keepdim=True)
     model, loss = torch.nn.Linear(4, 1), torch.nn.MSELoss()
-    opt = Lion(model.parameters(), lr=0.01)
-    for _ in range(300):
+    opt = Lion(model.parameters(), lr=0.002)
+    for _ in range(1200):
         opt.zero_grad()
         loss(model(inputs), targets).backward()
         opt.step()
