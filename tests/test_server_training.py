@@ -1,6 +1,7 @@
 """Training through servers gives what one process with torch.optim gives."""
 
 import copy
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -154,6 +155,21 @@ def test_each_connection_has_its_own_server(processes):
         one.pull()
     with pytest.raises(ValueError, match="are the same server"):
         connect([first.address, first.address.replace("127.0.0.1", "localhost")])
+
+
+def test_gradients_come_back_to_a_trainer_that_listens_on_another_address(processes):
+    try:
+        socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+    except OSError:
+        pytest.skip("no IPv6 loopback")
+    model, x = nn.Linear(3, 1), torch.randn(3, requires_grad=True)
+    artifact = processes.save(so.SGD(model.parameters(), kernel="portable"), model=model)
+    with (
+        connect(processes.serve(artifact, listen="[::1]:0").address) as cluster,
+        dist_autograd.context() as context,
+    ):
+        dist_autograd.backward(context, [cluster[0].forward(x).sum()])
+        assert_close(dist_autograd.get_gradients(context)[x], model.weight[0])
 
 
 class TwoHeads(nn.Module):

@@ -70,7 +70,7 @@ class Agent:
         with _listening_on(host):
             self._agent: Any = rpc.TensorPipeAgent(self._store, _NAME, 0, None, options, {}, [])
             rpc.api._init_rpc_states(self._agent)
-        self.port = int(self._store.get(f"addrs/{_NAME}").rpartition(b":")[2])
+        self.address = self._store.get(f"addrs/{_NAME}").decode().removeprefix("uv://")
         self.process = os.getpid()
         self._timeouts: dict[int, float] = {}
         self._last_id = 0

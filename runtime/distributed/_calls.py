@@ -15,7 +15,7 @@ from scriptoptim.scripted import jit
 VERSION = 1
 
 
-def join(ticket: str, worker_id: int, port: int) -> tuple[str, list[Tensor]]:
+def join(ticket: str, worker_id: int, address: str) -> tuple[str, list[Tensor]]:
     raise NotImplementedError
 
 

@@ -70,7 +70,7 @@ class Connection:
                 url = f"uv://[{there}]:{port}" if ":" in there else f"uv://{there}:{port}"
                 self._worker = self._agent.add(url, timeout)
             undo.callback(self.close)
-            self.identity, outlines = self.call(_calls.join, ticket, self._worker.id, self._agent.port)
+            self.identity, outlines = self.call(_calls.join, ticket, self._worker.id, self._agent.address)
             self.packing = Packing(outlines)
             undo.pop_all()
 

@@ -20,11 +20,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from benchmarks.workloads import shapes
 from torch import Tensor
 from torch.distributed import rpc
 
 import scriptoptim as so
+from benchmarks.workloads import shapes
 from scriptoptim.distributed import connect
 
 # The ratio to reach, and the steps in a round.

@@ -29,13 +29,13 @@ Address Address::parse(const std::string& text) {
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   if (host.empty() || port.empty() || port.size() > 5 || port.find_first_not_of("0123456789") != port.npos ||
       std::stoi(port) > 65535) {
-    throw InputError("--listen is '" + text + "', but must be HOST:PORT, with a port from 0 to 65535");
+    throw InputError("the address '" + text + "' must be HOST:PORT, with a port from 0 to 65535");
   }
   addrinfo hints{};
   hints.ai_socktype = SOCK_STREAM;
   addrinfo* found = nullptr;
   if (const int error = ::getaddrinfo(host.c_str(), port.c_str(), &hints, &found)) {
-    throw InputError("--listen " + text + ": " + ::gai_strerror(error));
+    throw InputError("cannot resolve " + text + ": " + ::gai_strerror(error));
   }
   const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, ::freeaddrinfo);
   // So that "localhost" means the same on every machine.
@@ -85,12 +85,6 @@ Socket::~Socket() { ::close(descriptor_); }
 Address Socket::local() const {
   Address address;
   ::getsockname(descriptor_, address.raw(), &address.size_);
-  return address;
-}
-
-Address Socket::peer() const {
-  Address address;
-  ::getpeername(descriptor_, address.raw(), &address.size_);
   return address;
 }
 

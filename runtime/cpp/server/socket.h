@@ -40,7 +40,6 @@ class Socket {
 
   int descriptor() const { return descriptor_; }
   Address local() const;
-  Address peer() const;
 
   // Null if no connection could be taken.
   std::shared_ptr<Socket> accept() const;

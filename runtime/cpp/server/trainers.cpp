@@ -175,8 +175,8 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
   c10::IValue join(const std::vector<c10::IValue>& args) {
     TORCH_CHECK(args.at(0).toStringRef() == ticket_, "the ticket is wrong");
     worker_id_ = static_cast<rpc::worker_id_t>(args.at(1).toInt());
-    // Only ever the machine that the trainer called from.
-    trainer_url_ = "uv://" + door_->peer().with_port(static_cast<int>(args.at(2).toInt()));
+    // Parsed here, as TensorPipe ends the process over an address that it cannot read.
+    trainer_url_ = "uv://" + Address::parse(args.at(2).toStringRef()).str();
     listener_->close();
     methods_.emplace(host_.shard_);
     joined_ = true;
