@@ -21,7 +21,11 @@ TIMEOUT = 300
 def _serve(rank, folder, pipe):
     os.environ["TP_SOCKET_IFNAME"] = os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store", rpc_timeout=120)
+    # Sockets, as between machines. The shared-memory transport polls, and takes a core while it waits.
+    options = rpc.TensorPipeRpcBackendOptions(
+        init_method=f"file://{folder}/store", rpc_timeout=120, _transports=["uv"]
+    )
+    warnings.filterwarnings("ignore", message=".* as a ProcessGroup")  # init_rpc warns of its own code.
     rpc.init_rpc(WORKERS[rank], rank=rank, world_size=len(WORKERS), rpc_backend_options=options)
     warnings.simplefilter("error")
     while True:

@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -347,6 +348,13 @@ def test_state_hooks_and_names():
         optimizer.state[rrefs[3]]["exp_avg"] = None
     with pytest.raises(RuntimeError, match=r"on right: gradient 3 \(d\) is sparse"):
         step(optimizer, rrefs, sparse((0, 1, 2)))
+
+
+@on_trainer
+def test_the_manuals_example():
+    page = (Path(__file__).parents[1] / "docs/distributed.md").read_text()
+    exec(page.split("```python")[1].split("```")[0], names := {})
+    assert names["loss"] < 0.1 and names["checkpoint"]["state"][1]["step"] == 10
 
 
 # Bad input.

@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import warnings
 
 import torch
 from torch.distributed import rpc
@@ -10,7 +11,9 @@ from torch.distributed import rpc
 
 def _work(rank, main, names, store):
     torch.set_num_threads(1)
-    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}")
+    warnings.filterwarnings("ignore", message=".* as a ProcessGroup")  # init_rpc warns of its own code.
+    # Sockets, as between machines. The shared-memory transport polls, which takes a core from each worker.
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{store}", _transports=["uv"])
     rpc.init_rpc(names[rank], rank=rank, world_size=len(names), rpc_backend_options=options)
     if rank == 0:
         main()
