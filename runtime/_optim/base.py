@@ -33,6 +33,12 @@ def _bare(method: Callable[..., Any]) -> Callable[..., Any]:
     return getattr(method, "__wrapped__", method)
 
 
+def is_observed(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a hook or the profiler needs torch's wrapper around a step."""
+    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
+    return bool(hooks) or torch.autograd._profiler_enabled()
+
+
 class Common(TypedDict, total=False):
     """The keyword-only arguments of every optimizer."""
 
@@ -189,12 +195,8 @@ class Optimizer(_Torch):
         self, closure: Callable[[], Any] | None = None, *, grads: Sequence[Tensor | None] | None = None
     ) -> Any:
         """Takes one step, from `.grad` or from `grads`: one entry per parameter, groups in order."""
-        if (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or any(_GLOBAL_HOOKS)
-            or torch.autograd._profiler_enabled()
-        ) and type(self).step is Optimizer.step:  # torch has wrapped a subclass's own step already.
+        # torch has wrapped a subclass's own step already.
+        if is_observed(self) and type(self).step is Optimizer.step:
             args = () if closure is None else (closure,)
             kwargs = {} if grads is None else {"grads": grads}
             return _Torch.profile_hook_step(type(self)._step)(self, *args, **kwargs)
