@@ -82,10 +82,12 @@ class Shard(nn.Module):
 
 
 def measure(shard: RRef[Remote], context_id: int, edits: list[dict[str, float]] | None) -> float:
-    return shard.local_value().measure(context_id, edits)
+    remote: Remote = shard.local_value()
+    return remote.measure(context_id, edits)
 
 
 def step(
     shard: RRef[Remote], context_id: int, edits: list[dict[str, float]] | None, sum_of_squares: float | None
 ) -> tuple[bool, list[dict[str, float]] | None]:
-    return shard.local_value().step(context_id, edits, sum_of_squares)
+    remote: Remote = shard.local_value()
+    return remote.step(context_id, edits, sum_of_squares)

@@ -530,9 +530,24 @@ def test_round_trips(owners):
     _, rrefs = twins(owners)
     optimizer = DistributedOptimizer(so.Adam, rrefs, max_grad_norm=1.0, schedule=so.schedules.StepLR(1))
     optimizer.param_groups[0]["eps"] = 0.1
-    with dist_autograd.context() as context, mock.patch.object(rpc, "rpc_async", wraps=rpc.rpc_async) as sent:
+    with (
+        dist_autograd.context() as context,
+        mock.patch.object(rpc.api, "_invoke_rpc_torchscript", wraps=rpc.api._invoke_rpc_torchscript) as sent,
+        mock.patch.object(rpc.api, "_invoke_rpc_python_udf", side_effect=AssertionError),
+    ):
         optimizer.step(context)
     assert [call.args[0] for call in sent.call_args_list] == owners * len(owners)
+
+
+@on_trainer
+def test_a_step_shows_in_the_profiler():
+    _, rrefs = twins()
+    optimizer = DistributedOptimizer(so.SGD, rrefs)
+    with dist_autograd.context() as context, torch.autograd.profiler.profile() as profile:
+        optimizer.step(context)
+    names = [event.name for event in profile.function_events]
+    assert "Optimizer.step#DistributedOptimizer.step" in names
+    assert any(name.startswith("rpc_async_jit") for name in names)
 
 
 # Several trainers.

@@ -4,12 +4,13 @@ import functools
 import io
 import pickle
 from collections.abc import Iterable
+from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scriptoptim._optim.options import Codec, Group
+from scriptoptim._optim.options import Codec, Group, is_mutable
 
 # One dict for each group, in a codec's encoding.
 Options = list[dict[str, Any]]
@@ -65,14 +66,25 @@ class Edits:
         self._codec = codec
         self._keys = list(keys)
         self._known: Options = []
+        # The groups' values when they last had no edits, unless one of them can change in place.
+        self._unedited: list[Any] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_unedited": []}
 
     def _encode(self, group: Group) -> dict[str, Any]:
         return self._codec.encode(group, group if isinstance(self._codec, Pickled) else self._keys)
 
     def take(self, groups: list[Group]) -> Options | None:
         """What the owners lack, or None. Until it is confirmed, they may hold either value."""
+        values = [value for group in groups for value in group.values()]
+        if len(values) == len(self._unedited) and all(map(is_, values, self._unedited)):
+            return None
+        self._unedited = []
         edits = [_news(known, self._encode(group)) for known, group in zip(self._known, groups, strict=True)]
         if not any(edits):
+            if not any(is_mutable(group[key]) for group in groups for key in group if key not in LISTS):
+                self._unedited = values
             return None
         for known, changes in zip(self._known, edits, strict=True):
             for name in changes:
@@ -95,5 +107,5 @@ class Edits:
 
     def restart(self, groups: list[Group], replies: list[Options]) -> None:
         """For when the owners have just been given `groups`, and have replied what they made of them."""
-        self._known = [self._encode(group) for group in groups]
+        self._known, self._unedited = [self._encode(group) for group in groups], []
         self.show(groups, replies)

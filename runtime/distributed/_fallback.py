@@ -61,7 +61,12 @@ class PythonOwner(Owner):
 
     def add_group(self, group: Group) -> None:
         if group["params"]:
-            self.optimizer.add_param_group(self._aliased(local_groups([group], self.params())[0]))
+            before = self._pairs.copy()
+            try:
+                self.optimizer.add_param_group(self._aliased(local_groups([group], self.params())[0]))
+            except Exception:
+                self._pairs = before
+                raise
         self._held.append(bool(group["params"]))
 
     def follow(self, position: None) -> None:

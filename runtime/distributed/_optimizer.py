@@ -5,7 +5,6 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from operator import is_
 from types import MappingProxyType
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 
 from scriptoptim._optim import BUILT_IN, Optimizer, checkpoint
 from scriptoptim._optim.arguments import require
+from scriptoptim._optim.base import is_observed
 from scriptoptim._optim.options import Group, number
 from scriptoptim.distributed import _owners, _placement
 from scriptoptim.distributed._edits import Edits, Options, Pickled
@@ -122,6 +122,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def step(self, context_id: int) -> bool:  # type: ignore[override]
         """One step on every owner. Returns False if `skip_nonfinite` skipped it."""
+        if is_observed(self) and type(self).step is DistributedOptimizer.step:
+            return self.profile_hook_step(DistributedOptimizer._step)(self, context_id)
+        return self._step(context_id)
+
+    # Keeps torch from wrapping it, which would cost a tenth of a small step.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, context_id: int) -> bool:
         if not isinstance(context_id, int):
             raise TypeError(
                 f"step takes the id of a dist_autograd.context(), not a {type(context_id).__name__}"
@@ -222,10 +230,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._edits.show(self.param_groups, replies)
 
     def _check_groups(self) -> None:
-        if len(self.param_groups) != len(self._params) or not all(
-            len(group["params"]) == len(params) and all(map(is_, group["params"], params))
-            for group, params in zip(self.param_groups, self._params, strict=True)
-        ):
+        if [group["params"] for group in self.param_groups] != self._params:
             raise RuntimeError(
                 "the parameters in param_groups have been changed, which their owners cannot see; "
                 "use add_param_group, or build a new optimizer"

@@ -1,12 +1,12 @@
 """A trainer's calls to the owners of its parameters, and what it says when they fail."""
 
 import dataclasses
-import functools
 import re
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.distributed import rpc
 
 from scriptoptim._errors import plain
@@ -18,6 +18,7 @@ from scriptoptim.scripted.store import Recipe
 
 # An owner's first optimizer may compile a kernel, which a time-out meant for steps does not allow for.
 _BUILD_SECONDS = 600.0
+_OWN_TIMEOUT = -1.0  # Stands for the one that RPC was started with.
 _NUMBERED = re.compile(r"\b(gradient|parameter) (\d+)")
 
 
@@ -85,12 +86,24 @@ def _failure(error: Exception) -> Failure:
     return Failure(type(raised), str(raised), str(error))
 
 
-def _call_all(links: Sequence[Link], function: Any, args: Sequence[Any], timeout: float = -1.0) -> list[Any]:
-    """Calls all at once, and waits for all even after one has failed. -1 is RPC's own time-out."""
+def _send_python(worker: str, args: tuple[Any, ...], timeout: float = _OWN_TIMEOUT) -> Any:
+    return rpc.rpc_async(worker, _guarded, args, timeout=timeout)
+
+
+def _send_script(worker: str, args: tuple[Any, ...], name: str) -> Any:
+    function = script_calls()[name]
+    if torch.autograd._profiler_enabled():
+        return rpc.rpc_async(worker, function, args)
+    # What rpc_async comes to, after Python that takes as long as a small model's update.
+    return rpc.api._invoke_rpc_torchscript(worker, function.qualified_name, args, {}, _OWN_TIMEOUT, False)
+
+
+def _call_all(links: Sequence[Link], send: Callable[..., Any], args: Sequence[Any], *how: Any) -> list[Any]:
+    """Calls all at once, and waits for all even after one has failed."""
     results: list[Any] = []
     for link, own in zip(links, args, strict=True):
         try:
-            results.append(rpc.rpc_async(link.worker, function, own, timeout=timeout))
+            results.append(send(link.worker, own, *how))
         except RuntimeError as error:
             results.append(_failure(error))
     for index, future in enumerate(results):
@@ -126,7 +139,7 @@ def checked(links: Sequence[Link], results: list[Any], outcome: str = "") -> lis
 def build(links: list[Link], plan: Plan, groups: list[list[Group]]) -> tuple[Group, list[Options]]:
     """Fills in the links. Returns the optimizer's defaults and each owner's options."""
     timeout = rpc.get_rpc_timeout() and max(rpc.get_rpc_timeout(), _BUILD_SECONDS)
-    replies = checked(links, _call_all(links, _guarded, [(_build, plan, own) for own in groups], timeout))
+    replies = checked(links, _call_all(links, _send_python, [(_build, plan, own) for own in groups], timeout))
     for link, reply in zip(links, replies, strict=True):
         link.owner, link.shard, link.kernel = reply[:3]
     return replies[0][3], [reply[4] for reply in replies]
@@ -135,13 +148,13 @@ def build(links: list[Link], plan: Plan, groups: list[list[Group]]) -> tuple[Gro
 def ask(links: list[Link], method: str, edits: Options | None, args: Sequence[tuple[Any, ...]]) -> list[Any]:
     """Calls a method of each `Owner`. A result is a failure, or the method's and the owner's options."""
     calls = [(_serve, link.owner, method, edits, *own) for link, own in zip(links, args, strict=True)]
-    return _call_all(links, _guarded, calls)
+    return _call_all(links, _send_python, calls)
 
 
 def _phase(links: list[Link], name: str, context_id: int, edits: Options | None, *args: Any) -> list[Any]:
     if links[0].shard is None:
         return ask(links, name, edits, [(context_id, *args)] * len(links))
-    return _call_all(links, script_calls()[name], [(link.shard, context_id, edits, *args) for link in links])
+    return _call_all(links, _send_script, [(link.shard, context_id, edits, *args) for link in links], name)
 
 
 def _who_stepped(links: list[Link], results: list[Any]) -> str:
@@ -158,12 +171,11 @@ def _who_stepped(links: list[Link], results: list[Any]) -> str:
 
 def step(links: list[Link], context_id: int, edits: Options | None) -> tuple[bool, list[Options]]:
     """Whether the step was applied, and the owners' options where they may have moved."""
-    phase = functools.partial(_phase, links)
     total = None
     if len(links) > 1:
-        shares = checked(links, phase("measure", context_id, edits), "no worker stepped")
+        shares = checked(links, _phase(links, "measure", context_id, edits), "no worker stepped")
         total, edits = sum(share[0] if isinstance(share, tuple) else share for share in shares), None
-    results = phase("step", context_id, edits, total)
-    if any(isinstance(result, Failure) for result in results):
+    results = _phase(links, "step", context_id, edits, total)
+    if Failure in map(type, results):
         checked(links, results, _who_stepped(links, results))
     return results[0][0], [options for _, options in results if options is not None]

@@ -104,13 +104,14 @@ def _measure(classes, rule, workload, shapes, quick):
 
 
 def _worker(rank, folder, workloads, quick):
-    # torch's optimizer compiles with deprecated names, and logs each time that it falls back to Python.
-    warnings.filterwarnings("ignore", message=r".*(torch\.jit|TorchScript|as a ProcessGroup)")
-    logging.getLogger("torch.distributed.optim").setLevel(logging.ERROR)
+    # torch's optimizer warns of its deprecation past any filter, and logs when it falls back to Python.
+    warnings.simplefilter("ignore")
+    warnings.showwarning = lambda *args: None
     from torch.distributed.optim import DistributedOptimizer as Theirs
 
     from scriptoptim.distributed import DistributedOptimizer as Ours
 
+    logging.getLogger("torch.distributed.optim").setLevel(logging.ERROR)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     count = max(TRAINERS)
