@@ -354,7 +354,12 @@ def test_state_hooks_and_names():
 def test_the_manuals_example():
     page = (Path(__file__).parents[1] / "docs/distributed.md").read_text()
     exec(page.split("```python")[1].split("```")[0], names := {})
-    assert names["loss"] < 0.1 and names["checkpoint"]["state"][1]["step"] == 10
+    params = [torch.nn.Parameter(torch.ones(size)) for size in (3, 1)]
+    reference = torch.optim.Adam(params, lr=0.1)
+    for _ in range(10):
+        step_locally(reference, torch.autograd.grad(sum(params).square().mean(), params), clip=1.0)
+    assert_close(fetch([names["weight"], names["bias"]]), params)
+    assert_same_state(names["checkpoint"], reference.state_dict())
 
 
 # Bad input.
