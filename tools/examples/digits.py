@@ -1,5 +1,6 @@
 """Saves a training job, trains it in the C++ runner, and loads the result back."""
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -29,16 +30,22 @@ def classifier() -> nn.Module:
     return nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 10))
 
 
-def run(*command: object) -> str:
-    """The last line that a command prints."""
+def run(*command: object) -> list[str]:
+    """The lines that a command prints."""
     result = subprocess.run([str(part) for part in command], stdout=subprocess.PIPE, text=True)
     if result.returncode != 0:
         sys.exit(result.returncode)
-    return result.stdout.splitlines()[-1]
+    return result.stdout.splitlines()
+
+
+def runner_step_seconds(epochs: list[dict[str, float]]) -> float:
+    """The time of a training step in the runner's median epoch."""
+    pairs = itertools.pairwise(epochs)
+    return statistics.median((b["seconds"] - a["seconds"]) / (b["steps"] - a["steps"]) for a, b in pairs)
 
 
 def python_step_seconds(images: torch.Tensor, labels: torch.Tensor) -> float:
-    """The time of a training step in a Python loop with torch.optim's fused Adam, its fastest."""
+    """The same in a Python loop with torch.optim's fused Adam, its fastest."""
     model = classifier()
     opt = torch.optim.Adam(model.parameters(), lr=RATE, fused=True)
     times = []
@@ -50,7 +57,7 @@ def python_step_seconds(images: torch.Tensor, labels: torch.Tensor) -> float:
             nn.functional.cross_entropy(model(images[rows]), labels[rows]).backward()
             opt.step()
         times.append((time.perf_counter() - start) / len(batches))
-    return statistics.mean(times)
+    return statistics.median(times)
 
 
 def main(folder: Path) -> None:
@@ -67,13 +74,13 @@ def main(folder: Path) -> None:
     torch.save(training, data)
 
     print("Building the runner and Adam's kernel. The first time, this takes a few minutes.", flush=True)
-    runner = run(sys.executable, "-m", "scriptoptim", "build", job)
+    runner = run(sys.executable, "-m", "scriptoptim", "build", job)[-1]
     print("Training in C++, with no Python.", flush=True)
     flags = ["--epochs", EPOCHS, "--batch-size", BATCH_SIZE, "--threads", 1]
-    result = json.loads(run(runner, "train", job, "--data", data, "--out", trained, *flags))
+    *epochs, result = map(json.loads, run(runner, "train", job, "--data", data, "--out", trained, *flags))
 
     guesses = so.load(trained, kernel="portable").eval()(images).argmax(dim=1)
-    ours, theirs = result["seconds"] / result["steps"], python_step_seconds(*training)
+    ours, theirs = runner_step_seconds(epochs), python_step_seconds(*training)
     print(f"\nheld-out accuracy  {(guesses == labels).float().mean():.1%} of {len(labels)} digits")
     print(f"kernel             {result['kernel']}")
     print(f"training step      {ours * 1e6:.0f} us in the runner")

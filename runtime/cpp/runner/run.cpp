@@ -97,8 +97,9 @@ void Run::end_epoch() {
                                    "evaluation on " + held_out_->path() + " failed: ");
     }
     progress_.end_epoch(place_.batches_done, mean_loss(), evaluation_);
-    add_evaluation(JsonLine().add("epoch", epoch).add("steps", steps_).add("loss", mean_loss()), evaluation_)
-        .print();
+    JsonLine line;
+    line.add("epoch", epoch).add("steps", steps_).add("loss", mean_loss());
+    add_evaluation(line, evaluation_).add("seconds", progress_.seconds()).print();
   }
   if (const Watched watched = watched_by(job_); watched != Watched::Nothing) {
     const Evaluation last = evaluation_.value_or(Evaluation{mean_loss(), std::nullopt});

@@ -1,5 +1,7 @@
 #include "runner/train.h"
 
+#include <ATen/record_function.h>
+
 #include <filesystem>
 
 #include "runner/artifact.h"
@@ -95,9 +97,11 @@ int train(const std::vector<std::string>& args) {
                     .seed = flags.integer("--seed", 0, 0),
                     .shuffle = !flags.has("--no-shuffle")};
 
-  // The optimising executor rewrites a graph after its first calls, gradients included. A resumed run would
-  // get there at another step, and round differently.
-  const torch::jit::GraphOptimizerEnabledGuard as_written(false);
+  // The profiling executor rewrites a graph after its first calls, gradients included. A resumed run would
+  // get there at another step, and round differently. The simple one inlines once, and is no slower here.
+  torch::jit::getProfilingMode() = false;
+  // No profiler listens, and autograd would otherwise look for one at every node.
+  at::enableRecordFunction(false);
   const std::unique_ptr<Team> team = join_team();
   return team->run([&] { return train_with(*team, flags, data_path, plan, place); });
 }
