@@ -4,7 +4,7 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +33,9 @@ def _open(path: Path) -> Any:
 
 
 def _built_in_modules() -> dict[str, Any]:
+    faces: Mapping[str, Callable[..., Any]] = BUILT_IN
     # A matrix, which every rule takes. The kernel does not depend on the parameters or the options.
-    return {name: face([torch.zeros(2, 2)], kernel="portable").module for name, face in BUILT_IN.items()}
+    return {name: face([torch.zeros(2, 2)], kernel="portable").module for name, face in faces.items()}
 
 
 def _build_kernels(modules: dict[str, Any]) -> list[Path]:
