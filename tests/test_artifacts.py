@@ -1,5 +1,7 @@
 """Saving, loading, and the methods that an artifact has wherever it is loaded."""
 
+# ruff: noqa: E501  # expecttest writes the expected text.
+
 import copy
 import io
 import os
@@ -252,7 +254,7 @@ ValueError: the state has 'state.2.exp_avg', which this optimizer does not
 ValueError: the state's 'steps' is [], but must be one count
 ValueError: the state's 'options.0.lr' has shape [2], but must be one number
 """,
-    )  # noqa: E501
+    )
 
 
 def test_describe():

@@ -1,5 +1,7 @@
 """How the native kernel is chosen, generated, compiled and kept."""
 
+# ruff: noqa: E501  # expecttest writes the expected text.
+
 import logging
 import os
 import shlex
