@@ -1,11 +1,16 @@
 """Runs the Python blocks of the README and of every page in docs/."""
 
+import contextlib
+import os
 import re
-import runpy
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+TORCHS_OWN_WARNING = "You are using a Backend"  # From init_rpc.
 ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(
     r"^(?P<skip> *<!-- not run -->\n)?(?P<indent> *)```python\n(?P<code>.*?)^ *```$", re.M | re.S
@@ -32,9 +37,15 @@ def test_blocks_are_found_and_marked_ones_left_out():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, tmp_path, monkeypatch):
-    # A real file, since TorchScript compiles from source text.
+def test_page(page, tmp_path):
+    # A real file, since TorchScript compiles from source text, and a process of its own, since a page may
+    # start RPC or set variables.
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(program(page.read_text()) + "\n")
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(script), run_name="__main__")
+    command = [sys.executable, "-W", "error", "-W", f"ignore:{TORCHS_OWN_WARNING}", script]
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as child:
+        try:
+            assert child.wait(550) == 0
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)  # With any server that it has started.

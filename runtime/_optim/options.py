@@ -74,8 +74,6 @@ class Codec:
 
 def is_mutable(value: Any) -> bool:
     """Whether an option can change while its group still holds the same object."""
-    return (
-        isinstance(value, tuple)
-        and any(map(is_mutable, value))
-        or not isinstance(value, tuple | float | int | str | None)
-    )
+    if isinstance(value, tuple):
+        return any(map(is_mutable, value))
+    return not isinstance(value, float | int | str | None)
