@@ -93,7 +93,7 @@ def _sum_of_squares(tensors: list[Tensor]) -> float:
         key = f"{tensor.device} {tensor.dtype}"
         # The CPU widens a half's whole tensor before it takes the norm.
         cut = tensor.is_cpu and is_half(tensor) and tensor.dim() > 0
-        pieces = tensor.chunk(1 + tensor.numel() // 131072) if cut else [tensor]
+        pieces = list(tensor.chunk(1 + tensor.numel() // 131072)) if cut else [tensor]
         if key not in alike:
             alike[key] = pieces
         else:

@@ -191,14 +191,14 @@ class Optimizer(_Torch):
         engine: jit.ScriptModule = self._mirror.module
         return engine
 
-    def step(  # type: ignore[override]
+    def step(
         self, closure: Callable[[], Any] | None = None, *, grads: Sequence[Tensor | None] | None = None
     ) -> Any:
         """Takes one step, from `.grad` or from `grads`: one entry per parameter, groups in order."""
         # torch has wrapped a subclass's own step already.
         if is_observed(self) and type(self).step is Optimizer.step:
             args = () if closure is None else (closure,)
-            kwargs = {} if grads is None else {"grads": grads}
+            kwargs: dict[str, Any] = {} if grads is None else {"grads": grads}
             return _Torch.profile_hook_step(type(self)._step)(self, *args, **kwargs)
         return self._step(closure, grads)
 
@@ -262,13 +262,13 @@ class Optimizer(_Torch):
             self._make_eager_state(first)
 
     def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(Optimizer._complete_state_dict, prepend=True):
+        with self.register_state_dict_post_hook(lambda _, saved: self._finish_saved(saved), prepend=True):
             self._sync()
             self._mirror.show_state()
             state_dict: dict[str, Any] = _bare(_Torch.state_dict)(self)
         return state_dict
 
-    def _complete_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def _finish_saved(self, state_dict: dict[str, Any]) -> None:
         state = state_dict["state"]
         state.update({key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)})
         _, schedule, recipe = self._settings

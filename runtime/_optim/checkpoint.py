@@ -29,7 +29,7 @@ def match(groups: list[Group], saved: list[Group]) -> None:
 def _progress(mirror: Mirror, text: str | None, scalars: list[list[float]]) -> dict[str, list[float]]:
     progress: dict[str, list[float]] = mirror.engine._get_progress()
     progress.update(steps=[max((row[0] for row in scalars), default=0.0)], skipped=[0.0])
-    saved = json.loads(text or "{}")
+    saved: dict[str, list[float]] = json.loads(text or "{}")
     if not any(key.startswith("schedule.") for key in progress):  # This optimizer has no schedule to resume.
         saved = {key: values for key, values in saved.items() if key in progress}
     return progress | saved
