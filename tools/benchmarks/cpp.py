@@ -1,5 +1,6 @@
 """Steps from C++ beside libtorch's `torch::optim`, and epochs in the runner beside a Python loop."""
 
+import itertools
 import json
 import statistics
 import subprocess
@@ -16,27 +17,25 @@ import scriptoptim as so
 from benchmarks.timing import Row, row
 from benchmarks.workloads import shapes
 
-_EPOCHS, _BATCH_SIZE = 100, 32
+_EPOCHS, _BATCH_SIZE = 20, 32
 
 
-def _last_line(*command: object) -> str:
+def _lines(*command: object) -> list[str]:
     result = subprocess.run([str(part) for part in command], capture_output=True, text=True)
     if result.returncode != 0:
         raise RuntimeError(f"{command[0]} failed:\n{result.stdout}{result.stderr}")
-    return result.stdout.splitlines()[-1]
+    return result.stdout.splitlines()
 
 
 def _build(artifact: Path) -> Path:
-    return Path(_last_line(sys.executable, "-m", "scriptoptim", "build", artifact))
+    return Path(_lines(sys.executable, "-m", "scriptoptim", "build", artifact)[-1])
 
 
 def _program(package: Path) -> Path:
     here = Path(__file__).parent
     folder = here.parent.parent / "build" / "bench" / package.parent.name / package.name
-    _last_line(
-        "cmake", "-S", here, "-B", folder, f"-DCMAKE_PREFIX_PATH={package}", "-DCMAKE_BUILD_TYPE=Release"
-    )
-    _last_line("cmake", "--build", folder)
+    _lines("cmake", "-S", here, "-B", folder, f"-DCMAKE_PREFIX_PATH={package}", "-DCMAKE_BUILD_TYPE=Release")
+    _lines("cmake", "--build", folder)
     return folder / "from_cpp"
 
 
@@ -49,21 +48,25 @@ def _steps(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
             so.save(getattr(so, rule)(params, **options), artifact)
             program = program or _program(_build(artifact).parent)
             for threads in thread_counts:
-                times = json.loads(_last_line(program, artifact, rule, threads))
+                times = json.loads(_lines(program, artifact, rule, threads)[-1])
                 peer = {"torch::optim": times["torch::optim"]}
                 for kernel in ("native", "portable"):
                     yield row(f"{workload} {rule}, {kernel}", times[kernel], peer, None, threads=threads)
 
 
-def _python_epochs(model: torch.nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: int) -> float:
+def _python_epochs(
+    model: torch.nn.Module, images: torch.Tensor, labels: torch.Tensor, epochs: int
+) -> list[float]:
     opt = torch.optim.Adam(model.parameters(), fused=True)
-    start = time.perf_counter()
+    seconds = []
     for _ in range(epochs):
+        start = time.perf_counter()
         for x, y in zip(images.split(_BATCH_SIZE), labels.split(_BATCH_SIZE), strict=True):
             opt.zero_grad()
             torch.nn.functional.cross_entropy(model(x), y).backward()
             opt.step()
-    return (time.perf_counter() - start) / epochs
+        seconds.append(time.perf_counter() - start)
+    return seconds
 
 
 def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
@@ -73,29 +76,19 @@ def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
     model = classifier()
     so.save(so.Adam(model.parameters()), job, model=model, loss=torch.nn.CrossEntropyLoss())
     torch.save(training, data)
-    train = [
-        _build(job),
-        "train",
-        job,
-        "--data",
-        data,
-        "--out",
-        out,
-        "--no-shuffle",
-        "--batch-size",
-        _BATCH_SIZE,
-    ]
-    _last_line(*train)
+    flags = ["--data", data, "--out", out, "--no-shuffle", "--batch-size", _BATCH_SIZE]
+    train = [_build(job), "train", job, *flags]
+    _lines(*train)
     _python_epochs(model, *training, 1)
     torch.testing.assert_close(so.load(out).params(), list(model.parameters()), rtol=1e-4, atol=1e-5)
     for threads in thread_counts:
         torch.set_num_threads(threads)
         ours, theirs = [], []
-        for _ in range(3):
-            ours.append(
-                json.loads(_last_line(*train, "--epochs", _EPOCHS, "--threads", threads))["seconds"] / _EPOCHS
-            )
-            theirs.append(_python_epochs(classifier(), *training, _EPOCHS))
+        for _ in range(5):
+            lines = _lines(*train, "--epochs", _EPOCHS, "--threads", threads)[:-1]
+            ends = [0.0, *(json.loads(line)["seconds"] for line in lines)]
+            ours += [end - start for start, end in itertools.pairwise(ends)]
+            theirs += _python_epochs(classifier(), *training, _EPOCHS)
         yield row(
             "digits epoch in the runner",
             statistics.median(ours),

@@ -188,5 +188,7 @@ def run(
     cores = torch.get_num_threads()
     for case in cases(quick):
         if re.search(only, case.name):
-            compiled = not quick and re.fullmatch(compile_on, case.workload) is not None
-            yield from _race(case, device, compiled, sorted({1, cores}, reverse=True) if device == "cpu" else [cores])
+            compiled = not quick and re.search(compile_on, case.name) is not None
+            yield from _race(
+                case, device, compiled, sorted({1, cores}, reverse=True) if device == "cpu" else [cores]
+            )
