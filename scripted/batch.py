@@ -1,8 +1,14 @@
 """What a rule is given, and what it declares."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
+
+# In script a foreach operator returns a list, but torch's annotations say a tuple.
+if TYPE_CHECKING:
+    Tensors = list[Tensor] | tuple[Tensor, ...]
+else:
+    Tensors = list[Tensor]
 
 
 class Batch:

@@ -15,7 +15,7 @@ class Scrutiny:
     def check(
         self, store: Store, rule: Rule, grads: list[Tensor | None], indices: list[int]
     ) -> tuple[list[int], list[int]]:
-        """Raises on invalid input. Returns the parameters that lack state, and those with sparse gradients."""
+        """Raises on invalid input. Returns the parameters that lack state, and the sparse gradients."""
         unready: list[int] = []
         sparse: list[int] = []
         for index in indices:

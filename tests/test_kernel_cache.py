@@ -198,8 +198,9 @@ struct Rule {
   }
 
   template <class T, class V>
-  static SCRIPTOPTIM_INLINE void update(const Lanes<T>& lanes, const V grad, const V* c, std::uint64_t branches,
-                                        std::uint32_t read, std::uint32_t written) {
+  static SCRIPTOPTIM_INLINE void update(
+      const Lanes<T>& lanes, const V grad, const V* c, std::uint64_t branches, std::uint32_t read,
+      std::uint32_t written) {
     V param = lanes.load(0);
     V state0 = read >> 3 & 1 ? lanes.load(3) : V(0);
     V v4(0);

@@ -296,8 +296,9 @@ struct Rule {{
   }}
 
   template <class T, class V>
-  static SCRIPTOPTIM_INLINE void update(const Lanes<T>& lanes, const V grad, const V* c, std::uint64_t branches,
-                                        std::uint32_t read, std::uint32_t written) {{
+  static SCRIPTOPTIM_INLINE void update(
+      const Lanes<T>& lanes, const V grad, const V* c, std::uint64_t branches, std::uint32_t read,
+      std::uint32_t written) {{
     {update}
   }}
 }};

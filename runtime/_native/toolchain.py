@@ -74,9 +74,8 @@ def run_compiler(arguments: Sequence[str | Path]) -> None:
     except OSError as error:
         raise BuildError(f"the C++ compiler '{command[0]}' did not start: {error.strerror}") from None
     if result.returncode != 0:
-        raise BuildError(
-            f"the C++ compiler '{command[0]}' failed with status {result.returncode}\n{result.stderr[:4000]}".strip()
-        )
+        failure = f"the C++ compiler '{command[0]}' failed with status {result.returncode}"
+        raise BuildError(f"{failure}\n{result.stderr[:4000]}".strip())
 
 
 @contextlib.contextmanager

@@ -1,14 +1,13 @@
 """The two kinds of weight decay."""
 
 import torch
-from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.batch import Batch, Tensors
 
 
-def with_l2(batch: Batch, options: dict[str, float]) -> list[Tensor]:
+def with_l2(batch: Batch, options: dict[str, float]) -> Tensors:
     """The gradients, plus that of an L2 penalty."""
-    grads = batch.grads
+    grads: Tensors = batch.grads
     if options["weight_decay"] != 0.0:
         grads = torch._foreach_add(grads, batch.params, alpha=options["weight_decay"])
     return grads
@@ -20,9 +19,9 @@ def shrink(batch: Batch, options: dict[str, float]) -> None:
         torch._foreach_mul_(batch.params, 1.0 - options["lr"] * options["weight_decay"])
 
 
-def decayed(batch: Batch, options: dict[str, float]) -> list[Tensor]:
+def decayed(batch: Batch, options: dict[str, float]) -> Tensors:
     """The gradients to go on with, after the kind of decay that the options ask for."""
-    grads = batch.grads
+    grads: Tensors = batch.grads
     if options["decoupled_weight_decay"] != 0.0:
         shrink(batch, options)
     else:

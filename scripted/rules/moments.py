@@ -5,16 +5,14 @@ import math
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.batch import Batch, Tensors
 
 
 def zero_moments(param: Tensor) -> dict[str, Tensor]:
     return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
 
 
-def moments(
-    batch: Batch, grads: list[Tensor], options: dict[str, float]
-) -> tuple[list[Tensor], list[Tensor]]:
+def moments(batch: Batch, grads: Tensors, options: dict[str, float]) -> tuple[Tensors, Tensors]:
     """m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2"""
     m, v = batch.state["exp_avg"], batch.state["exp_avg_sq"]
     torch._foreach_lerp_(m, grads, 1.0 - options["beta1"])
@@ -28,7 +26,7 @@ def bias(beta: float, step: float) -> float:
     return 1.0 - math.pow(beta, step)
 
 
-def root(v: list[Tensor], scale: float, eps: float) -> list[Tensor]:
+def root(v: Tensors, scale: float, eps: float) -> Tensors:
     """scale sqrt(v) + eps"""
     result = torch._foreach_sqrt(v)
     torch._foreach_mul_(result, scale)

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.batch import Batch, Tensors
 from scriptoptim.scripted.rules.decay import with_l2
 
 
@@ -24,7 +24,8 @@ class RMSprop:
         return state
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        alpha, v, g = options["alpha"], batch.state["square_avg"], with_l2(batch, options)
+        alpha, g = options["alpha"], with_l2(batch, options)
+        v: Tensors = batch.state["square_avg"]
         torch._foreach_mul_(v, alpha)
         torch._foreach_addcmul_(v, g, g, 1.0 - alpha)
         if options["centered"] != 0.0:

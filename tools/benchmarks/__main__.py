@@ -39,7 +39,7 @@ def main() -> None:
         "--compile-on",
         default="mlp|dcgan|gpt2",
         metavar="REGEX",
-        help="the cases that torch.compile races in (default: %(default)s; it needs minutes for a case of tiny)",
+        help="the cases that torch.compile races in (default: %(default)s); many tensors take minutes",
     )
     parser.add_argument("--out", type=Path, default=Path("build/bench"), help="the folder for the results")
     args = parser.parse_args()

@@ -42,7 +42,8 @@ struct Kernel {
   const char* const* state;
   // `step` counts this step. Updates `scalars`.
   void (*prepare)(const double* options, double step, double* scalars, Coefficients& out);
-  void (*update)(const Coefficients& coefficients, const Streams& streams, std::int64_t begin, std::int64_t end);
+  void (*update)(const Coefficients& coefficients, const Streams& streams, std::int64_t begin,
+                 std::int64_t end);
   double (*sum_of_squares)(const char* data, Type type, std::int64_t begin, std::int64_t end);
 };
 

@@ -157,7 +157,8 @@ void update_as(const Coefficients& in, const Streams& streams, std::int64_t begi
     update_whole<Rule>(in, data, whole);
     begin += whole;
   }
-  for (; begin < end; begin += kBlock) update_staged<Rule, T>(in, streams, begin, std::min(kBlock, end - begin));
+  for (; begin < end; begin += kBlock)
+    update_staged<Rule, T>(in, streams, begin, std::min(kBlock, end - begin));
 }
 
 template <class Rule>

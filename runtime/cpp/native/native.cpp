@@ -35,7 +35,8 @@ c10::ClassTypePtr make_type() {
   type->addAttribute("capsule", c10::CapsuleType::get());
   add_method(type, "lock", 0, [](Stepper& self, Arguments) { return self.lock(), c10::IValue(); });
   add_method(type, "unlock", 0, [](Stepper& self, Arguments) { return self.unlock(), c10::IValue(); });
-  add_method(type, "gather", 1, [](Stepper& self, Arguments a) { return c10::IValue(self.gather(a[0].toObjectRef())); });
+  add_method(type, "gather", 1,
+             [](Stepper& self, Arguments a) { return c10::IValue(self.gather(a[0].toObjectRef())); });
   add_method(type, "screen", 2, [](Stepper& self, Arguments a) {
     return c10::IValue(self.screen(a[0].toObjectRef(), a[1].toListRef()));
   });
@@ -71,7 +72,8 @@ void attach(const c10::IValue& engine, const std::string& path) {
 }
 
 TORCH_LIBRARY(scriptoptim, library) {
-  library.def("attach(Any engine, str path) -> ()", torch::CppFunction::makeFromBoxedFunction<&boxed_attach>());
+  library.def("attach(Any engine, str path) -> ()",
+              torch::CppFunction::makeFromBoxedFunction<&boxed_attach>());
 }
 
 }  // namespace scriptoptim::native

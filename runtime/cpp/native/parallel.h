@@ -17,7 +17,9 @@ constexpr std::int64_t kGrain = 24576;
 template <class Body>
 void parallel_for(std::int64_t count, std::int64_t grain, Body body) {
   if (count <= grain) return body(0, count);
-  const auto call = [](std::int64_t begin, std::int64_t end, void* f) { (*static_cast<Body*>(f))(begin, end); };
+  const auto call = [](std::int64_t begin, std::int64_t end, void* f) {
+    (*static_cast<Body*>(f))(begin, end);
+  };
   TORCH_CHECK(torch_parallel_for(0, count, grain, call, &body) == 0, "a thread of the native kernel failed");
 }
 

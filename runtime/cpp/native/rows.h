@@ -20,7 +20,8 @@ struct Entry {
   std::int64_t source;
 };
 
-// A stable radix sort: repeats are summed in the gradient's order, and std::sort would cost as much as the step.
+// A stable radix sort: repeats are summed in the gradient's order, and std::sort would cost as much as the
+// step.
 inline void sort_by_row(std::vector<Entry>& entries, std::int64_t rows) {
   constexpr int kBits = 11;
   std::vector<Entry> sorted(entries.size());
@@ -35,7 +36,8 @@ inline void sort_by_row(std::vector<Entry>& entries, std::int64_t rows) {
 }
 
 template <class Stored, class Sum>
-void sum_entries_as(const char* values, const Entry* first, const Entry* last, std::int64_t width, char* out) {
+void sum_entries_as(const char* values, const Entry* first, const Entry* last, std::int64_t width,
+                    char* out) {
   Sum* sum = reinterpret_cast<Sum*>(out);
   std::fill_n(sum, width, Sum(0));
   for (; first != last; ++first) {
@@ -45,8 +47,8 @@ void sum_entries_as(const char* values, const Entry* first, const Entry* last, s
 }
 
 // Returns the type of the sum.
-inline Type sum_entries(const char* values, Type type, const Entry* first, const Entry* last, std::int64_t width,
-                        char* out) {
+inline Type sum_entries(const char* values, Type type, const Entry* first, const Entry* last,
+                        std::int64_t width, char* out) {
   const auto sum = type == Type::kDouble  ? sum_entries_as<double, double>
                    : type == Type::kFloat ? sum_entries_as<float, float>
                    : type == Type::kHalf  ? sum_entries_as<c10::Half, float>

@@ -68,10 +68,12 @@ class Stepper : public torch::CustomClassHolder {
     std::vector<double> sums((total + kShare - 1) / kShare);
     parallel_for(sums.size(), 1, [&](std::int64_t first, std::int64_t last) {
       for (std::int64_t share = first; share < last; ++share) {
-        for_runs(ends_, share * kShare, std::min(total, (share + 1) * kShare), [&](auto run, auto begin, auto end) {
-          const Streams& streams = items_[runs_[run]].streams;
-          sums[share] += kernel_.sum_of_squares(streams.data[kGrad], streams.type[kGrad], begin, end);
-        });
+        for_runs(ends_, share * kShare, std::min(total, (share + 1) * kShare),
+                 [&](auto run, auto begin, auto end) {
+                   const Streams& streams = items_[runs_[run]].streams;
+                   sums[share] +=
+                       kernel_.sum_of_squares(streams.data[kGrad], streams.type[kGrad], begin, end);
+                 });
       }
     });
     return {std::accumulate(sums.begin(), sums.end(), 0.0), rest};
@@ -175,8 +177,9 @@ class Stepper : public torch::CustomClassHolder {
   bool describe_dense(std::size_t index, const at::Tensor& grad) {
     Item& item = items_[index];
     const std::int64_t count = describe_gradient(item, grad);
-    const bool safe = count > 0 && describe_slot(index) &&
-                      lines_up(*grad.unsafeGetTensorImpl(), *store_.slots[index].tensors[kParam].unsafeGetTensorImpl());
+    const bool safe =
+        count > 0 && describe_slot(index) &&
+        lines_up(*grad.unsafeGetTensorImpl(), *store_.slots[index].tensors[kParam].unsafeGetTensorImpl());
     item.count = safe ? count : 0;
     return safe;
   }
@@ -187,9 +190,11 @@ class Stepper : public torch::CustomClassHolder {
 
   // The script has checked the shape and the indices' range.
   bool describe_sparse(std::size_t index, const at::Tensor& grad) {
-    if (!grad.is_cpu() || grad.is_conj() || grad.is_neg() || grad.key_set().has(c10::DispatchKey::Python)) return false;
-    return parts(grad).values().is_contiguous() && describe_gradient(items_[index], parts(grad).values()) > 0 &&
-           describe_slot(index) && store_.slots[index].tensors[kParam].is_contiguous();
+    if (!grad.is_cpu() || grad.is_conj() || grad.is_neg() || grad.key_set().has(c10::DispatchKey::Python))
+      return false;
+    return parts(grad).values().is_contiguous() &&
+           describe_gradient(items_[index], parts(grad).values()) > 0 && describe_slot(index) &&
+           store_.slots[index].tensors[kParam].is_contiguous();
   }
 
   // Neighbours nearly always share their scalars, so only the latest batch is tried.
@@ -221,14 +226,16 @@ class Stepper : public torch::CustomClassHolder {
     std::int64_t rows = 1;
     for (std::int64_t dim = 0; dim < sparse.sparse_dim(); ++dim) {
       const std::int64_t size = grad.size(dim);
-      for (std::size_t k = 0; k < entries.size(); ++k) entries[k].row = entries[k].row * size + places[dim][k];
+      for (std::size_t k = 0; k < entries.size(); ++k)
+        entries[k].row = entries[k].row * size + places[dim][k];
       rows *= size;
     }
     for (std::size_t k = 0; k < entries.size(); ++k) entries[k].source = k;
     const Slot& slot = store_.slots[index];
     if (!sparse.coalesced() && store_.groups[slot.group].coalesce) sort_by_row(entries, rows);
     const Item& item = items_[index];
-    const std::int64_t width = reals(*slot.tensors[kParam].unsafeGetTensorImpl(), item.streams.type[kParam]) / rows;
+    const std::int64_t width =
+        reals(*slot.tensors[kParam].unsafeGetTensorImpl(), item.streams.type[kParam]) / rows;
     update_rows(kernel_, batches_[item.batch].coefficients, item.streams, stream_count_, entries, width);
   }
 
