@@ -292,6 +292,27 @@ def test_built_in_inference_mode_and_stepped_outside(kernel):
     assert opt.state[params[0]]["step"] == 3
 
 
+def test_another_default_device(kernel):
+    params, grads = small(), small()
+    wanted = [param - 0.3 * grad.sign() for param, grad in zip(params, grads, strict=True)]
+    with torch.device("meta"):
+        opt = so.Adam(params, lr=0.1, kernel=kernel)
+        for _ in range(3):
+            opt.step(grads=grads)
+            opt.load_state_dict(opt.state_dict())
+    torch.testing.assert_close(params, wanted)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:torch", "ignore::FutureWarning:torch")
+def test_a_compiled_training_step():
+    twins = Twins("Adam", small(), "portable")
+    step = torch.compile(lambda grads: twins.ours.step(grads=grads), backend="eager")
+    for _ in range(3):
+        twins.step_theirs(grads := twins.gradients())
+        step(grads)
+    twins.check()
+
+
 def step_three_times(opts):
     for opt in opts:
         for _ in range(3):

@@ -24,6 +24,7 @@ from scriptoptim.scripted.store import Recipe
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 _Torch = torch.optim.Optimizer
+_is_compiling = torch.compiler.is_dynamo_compiling
 _GRAD = operator.attrgetter("grad")
 _GLOBAL_HOOKS = (torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks)
 
@@ -37,6 +38,12 @@ def is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or the profiler needs torch's wrapper around a step."""
     hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
     return bool(hooks) or torch.autograd._profiler_enabled()
+
+
+@torch._disable_dynamo
+def _untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """torch.compile would trace the bookkeeping around a step, with warnings and no gain."""
+    return function(*args, **kwargs)
 
 
 class Common(TypedDict, total=False):
@@ -101,7 +108,8 @@ class Optimizer(_Torch):
         traits = traits_of(self._rule, self._name)
         keys = [*self.defaults, *(schedule._group_keys if schedule else ())]
         scripted = schedule and schedule._build([self._codec.encode(group, keys) for group in groups])
-        engine = make_engine(traits, recipe, self._rule, self._fused, self._search, scripted)
+        with torch.device("cpu"):  # The engine's own tensors, whatever the default device is.
+            engine = make_engine(traits, recipe, self._rule, self._fused, self._search, scripted)
         params = [param for group in groups for param in group["params"]]
         self._native = kernels.attach(engine, params, kernel, announce=not self._built_in)
         self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, keys, self.defaults)
@@ -195,6 +203,8 @@ class Optimizer(_Torch):
         self, closure: Callable[[], Any] | None = None, *, grads: Sequence[Tensor | None] | None = None
     ) -> Any:
         """Takes one step, from `.grad` or from `grads`: one entry per parameter, groups in order."""
+        if _is_compiling():
+            return _untraced(Optimizer.step, self, closure, grads=grads)
         # torch has wrapped a subclass's own step already.
         if is_observed(self) and type(self).step is Optimizer.step:
             args = () if closure is None else (closure,)

@@ -63,7 +63,8 @@ def load(mirror: Mirror, groups: list[Group], state_dict: dict[str, Any], fixed:
     others = copy.deepcopy(others)
     known = set(ids)
     loose = copy.deepcopy({key: value for key, value in state_dict["state"].items() if key not in known})
-    table = torch.tensor(scalars, dtype=torch.float64).reshape(len(ids), len(mirror.traits.scalar_names))
+    table = torch.tensor(scalars, dtype=torch.float64, device="cpu")
+    table = table.reshape(len(ids), len(mirror.traits.scalar_names))
 
     mirror.engine._load(tensors, table, options, _progress(mirror, text, scalars))
 
