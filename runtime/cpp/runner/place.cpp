@@ -3,6 +3,8 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/csrc/jit/api/module.h>
 
+#include <tuple>
+
 #include "runner/input_error.h"
 #include "runner/random.h"
 
@@ -92,8 +94,8 @@ void store_place(torch::jit::Module& job, const Place& place) {
 
 void clear_place(torch::jit::Module& job) {
   const c10::impl::GenericDict state = host_state(job);
-  for (const char* key : {kVersionKey, kLossKey}) state.erase(key);
-  for (const auto& [key, member] : kIntegers) state.erase(key);
+  for (const char* key : {kVersionKey, kLossKey}) std::ignore = state.erase(key);
+  for (const auto& [key, member] : kIntegers) std::ignore = state.erase(key);
 }
 
 }  // namespace scriptoptim
