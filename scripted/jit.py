@@ -16,6 +16,7 @@ _T = TypeVar("_T")
 
 ScriptModule = torch.jit._script.ScriptModule
 RecursiveScriptModule = torch.jit._script.RecursiveScriptModule
+optimized_execution = torch.jit._fuser.optimized_execution
 Error: type[Exception] = torch._C.JITException
 
 

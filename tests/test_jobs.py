@@ -53,7 +53,7 @@ def check_training(path, model, loss, batch):
         for seed in range(4):
             torch.manual_seed(seed)
             # Optimising a loaded job takes a second, so only one of the two pays for it.
-            with torch.jit.optimized_execution(not native):
+            with jit.optimized_execution(not native):
                 found = job.train_step(batch)
             torch.manual_seed(seed)
             expected = model(*batch) if loss is None else loss(model(*batch[:-1]), batch[-1])

@@ -18,6 +18,7 @@ import scriptoptim as so
 from scriptoptim._native import kernels, toolchain
 from scriptoptim._native.fingerprint import fingerprint, update_graph
 from scriptoptim._native.lowering import lower
+from scriptoptim.scripted import jit
 
 ONE_STEP = """
 import torch, scriptoptim as so
@@ -46,6 +47,14 @@ def empty_cache(tmp_path, monkeypatch):
 
 def warnings_in(caplog):
     return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+def test_the_name_does_not_depend_on_the_executor_s_setting(tmp_path):
+    opt = so.Adam([torch.ones(3)], kernel="portable")
+    so.save(opt, tmp_path / "opt.pt")
+    with jit.optimized_execution(False):
+        name = fingerprint(update_graph(jit.load(str(tmp_path / "opt.pt"))))
+    assert name == fingerprint(update_graph(opt.module))
 
 
 def test_processes_that_start_together_compile_once(empty_cache, tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def test_equals_torch_across_save_and_load(case, tmp_path):
     module = reloaded(pair.ours, tmp_path)
     for count in range(100):
         # Optimising a loaded engine takes a second. One case has every curve, and pays for all.
-        with torch.jit.optimized_execution(case == "sequence-of-all"):
+        with jit.optimized_execution(case == "sequence-of-all"):
             module.step([param.detach().cos() for param in module.params()])
         pair.step_theirs()
         for index, group in enumerate(pair.theirs.param_groups):

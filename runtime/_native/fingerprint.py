@@ -5,11 +5,12 @@ import struct
 
 import torch
 
-from scriptoptim.scripted.jit import ScriptModule
+from scriptoptim.scripted.jit import ScriptModule, optimized_execution
 
 
 def update_graph(engine: ScriptModule) -> torch.Graph:
-    graph: torch.Graph = engine._c._get_method("_update").inlined_graph
+    with optimized_execution(True):  # Inlining takes each callee as optimised, if the caller has that on.
+        graph: torch.Graph = engine._c._get_method("_update").inlined_graph
     return graph
 
 

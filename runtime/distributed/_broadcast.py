@@ -46,7 +46,7 @@ def broadcast_coalesced(
         root = dist.get_group_rank(group, src)
         # Inference mode lets leaves be written, and halves the cost of a view. The optimising executor has
         # nothing to gain here, and would compile again whenever the shapes change.
-        with torch.inference_mode(), torch.jit.optimized_execution(False):
+        with torch.inference_mode(), jit.optimized_execution(False):
             broadcast(
                 listed, kinds, counts, buffer_size, vote, group.boxed(), root, group.rank() == root, carriers
             )
