@@ -51,7 +51,7 @@ def summed(store: Store, grads: list[Tensor | None], sparse: list[int]) -> list[
 
 
 def measure(store: Store, kernels: Kernels, grads: list[Tensor | None]) -> float:
-    """The sum of squares if the recipe needs it: NaN if and only if a gradient is not finite."""
+    """The sum of squares if the recipe needs it: NaN when `skip_nonfinite` has cause to skip."""
     if not needs_norm(store):
         return 0.0
     native = kernels.native
@@ -61,7 +61,7 @@ def measure(store: Store, kernels: Kernels, grads: list[Tensor | None]) -> float
         total, rest = native.sum_of_squares(grads)
         if len(rest) > 0:
             total += kernels.portable.sum_of_squares(grads, rest)
-    if math.isinf(total):  # Finite gradients can overflow it too.
+    if store.recipe.skip_nonfinite and math.isinf(total):  # Finite gradients can overflow it too.
         for grad in grads:
             if grad is not None and not bool(
                 torch.isfinite(grad._values() if grad.is_sparse else grad).all()

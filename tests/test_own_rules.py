@@ -200,7 +200,7 @@ def test_every_scalar_operator_has_a_case():
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
-        (["for a, b in zip(p, g):", "    a.sub_(b / b.abs().max())"], "it (has a loop|uses aten::len)"),
+        (["for a, b in zip(p, g):", "    a.sub_(b / b.abs().max())"], "it has a loop"),
         (
             ["torch._foreach_sub_(p, torch._foreach_div(g, torch._foreach_max(g)))"],
             "it uses torch._foreach_max",

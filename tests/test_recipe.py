@@ -100,6 +100,16 @@ def test_nonfinite_steps_are_skipped_and_counted(kernel):
     assert (described(module)["steps"], described(module)["skipped"]) == (6, 6)
 
 
+@pytest.mark.parametrize("bad", [math.inf, math.nan])
+def test_clipping_a_gradient_that_is_not_finite_does_what_torch_does(kernel, bad):
+    ours, theirs = torch.ones(3), torch.ones(3)
+    ours.grad, theirs.grad = torch.tensor([1.0, bad, 2.0]), torch.tensor([1.0, bad, 2.0])
+    so.SGD([ours], max_grad_norm=1.0, kernel=kernel).step()
+    torch.nn.utils.clip_grad_norm_([theirs], 1.0)
+    torch.optim.SGD([theirs]).step()
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
 def test_large_finite_gradients_are_not_skipped(kernel):
     param = torch.zeros(70)
     assert so.SGD([param], lr=1.0, skip_nonfinite=True, kernel=kernel).module.step([torch.full([70], 1e30)])

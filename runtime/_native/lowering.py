@@ -140,7 +140,7 @@ class _Lowering:
                 if len(inputs) == 1 + ("{1}" in template):
                     code = template.format(*(value.code for value in inputs))
                     return self.scalar(_SCALAR_TYPES.get(str(node.output().type()), "double"), code)
-        raise NotElementwise("it has a loop" if kind == "prim::Loop" else f"it uses {kind}")
+        raise NotElementwise(f"it uses {kind}")
 
     def scalar(self, type_name: str, code: str) -> _Scalar:
         name = self.variable("s")
@@ -313,4 +313,6 @@ const scriptoptim::native::Kernel* scriptoptim_kernel() {{
 
 def lower(graph: torch.Graph) -> str:
     """The kernel's source, from the inlined graph of an engine's `_update`."""
+    if graph.findNode("prim::Loop") is not None:
+        raise NotElementwise("it has a loop")
     return _Lowering(graph).source()

@@ -1,5 +1,6 @@
 #include "runner/channel.h"
 
+#include <ATen/ops/zeros.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <cstdlib>

@@ -1,5 +1,8 @@
 #include "runner/parallel_team.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
+
 #include <csignal>
 
 #include "runner/channel.h"
