@@ -15,9 +15,11 @@ from scriptoptim.scripted.store import Recipe
 from scriptoptim.scripted.tensors import widened
 
 
-def _sum_of_squares(grad: Tensor) -> float:
+def _sum_of_squares(grad: Tensor, skipping: bool) -> float:
     values = widened(grad).coalesce().values() if grad.is_sparse else widened(grad)
-    return float(torch.linalg.vector_norm(values).double().square()) if values.isfinite().all() else math.nan
+    if skipping and not values.isfinite().all():
+        return math.nan
+    return float(torch.linalg.vector_norm(values).double().square())
 
 
 class PythonOwner(Owner):
@@ -79,7 +81,8 @@ class PythonOwner(Owner):
         found = dist_autograd.get_gradients(context_id)
         if self._recipe.max_grad_norm is None and not self._recipe.skip_nonfinite:
             return 0.0
-        return sum((_sum_of_squares(found[param]) for param in self.params() if param in found), 0.0)
+        grads = [found[param] for param in self.params() if param in found]
+        return sum((_sum_of_squares(grad, self._recipe.skip_nonfinite) for grad in grads), 0.0)
 
     def step(self, context_id: int, sum_of_squares: float | None) -> bool:
         total = self.measure(context_id) if sum_of_squares is None else sum_of_squares
