@@ -98,8 +98,7 @@ def _stepper(
         return opt, lambda: opt.step(quartic)
     if mode == "compiled":
         torch.compiler.reset()
-        # The C++ that it generates then serves every thread count.
-        return opt, torch.compile(lambda: opt.step(), options={"cpp.dynamic_threads": True})
+        return opt, torch.compile(lambda: opt.step())
     return opt, clipped if case.clip and mode == "fused" else opt.step
 
 
