@@ -43,7 +43,9 @@ def build_library() -> Path:
     if not target.exists():
         with toolchain.building(target) as partial:
             if partial is not None:
-                _link(toolchain.SOURCES / "native/native.cpp", partial, ["-O2", f"-Wl,-soname,{_LIBRARY}"])
+                # Without the definition, torch's sparse header brings in every operator's.
+                flags = ["-O2", "-DAT_PER_OPERATOR_HEADERS", f"-Wl,-soname,{_LIBRARY}"]
+                _link(toolchain.SOURCES / "native/native.cpp", partial, flags)
     return target
 
 

@@ -59,9 +59,10 @@ def _measure(workload, shapes, quick):
         for name, taken in times.items():
             taken.append(_time(CONTESTANTS[name], tensors))
     ours, *others = (statistics.median(taken[1:]) for taken in times.values())
-    row = {"case": f"broadcast {workload}", "threads": 1, "ours": ours}
+    cases = {peer: f"broadcast {workload}" + ", against a loop" * ("loop" in peer) for peer in targets}
+    row = {"threads": 1, "ours": ours}
     return [
-        {**row, "peer": peer, "theirs": theirs, "ratio": theirs / ours, "target": target}
+        {**row, "case": cases[peer], "peer": peer, "theirs": theirs, "ratio": theirs / ours, "target": target}
         for (peer, target), theirs in zip(targets.items(), others, strict=True)
     ]
 

@@ -1,8 +1,10 @@
 """What a process pays besides the step's time: start-up and memory. Each is measured in a new process."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
 
 from benchmarks.timing import Row
@@ -40,10 +42,10 @@ print(resident("VmHWM") - before)
 """
 
 
-def _numbers(program: str, *arguments: str) -> list[float]:
-    output = subprocess.run(
-        [sys.executable, "-c", program, *arguments], stdout=subprocess.PIPE, check=True
-    ).stdout
+def _numbers(program: str, *arguments: str, **settings: str) -> list[float]:
+    # An installed package has its bytecode; a checkout gets it from the first run.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    output = subprocess.check_output([sys.executable, "-c", program, *arguments], env=env | settings)
     return [float(word) for word in output.split()]
 
 
@@ -54,6 +56,10 @@ def run(quick: bool) -> Iterator[Row]:
     )
     yield {"case": "import and build Adam, after import torch", "value": build, "unit": "s", "limit": 1.0}
     yield {"case": "its first three steps", "value": first_steps, "unit": "s", "limit": None}
+    if not quick:
+        with tempfile.TemporaryDirectory() as empty:
+            cold, _ = _numbers(_START, SCRIPTOPTIM_CACHE=empty)
+        yield {"case": "building it with an empty cache", "value": cold, "unit": "s", "limit": 20.0}
     for rule, kernel in [] if quick else [("Adam", "native"), ("Adam", "portable"), ("Rprop", "portable")]:
         (peak,) = _numbers(_MEMORY, rule, kernel)
         yield {
