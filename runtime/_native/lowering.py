@@ -313,6 +313,6 @@ const scriptoptim::native::Kernel* scriptoptim_kernel() {{
 
 def lower(graph: torch.Graph) -> str:
     """The kernel's source, from the inlined graph of an engine's `_update`."""
-    if graph.findNode("prim::Loop") is not None:
+    if graph.findNode("prim::Loop") is not None:  # type: ignore[attr-defined]
         raise NotElementwise("it has a loop")
     return _Lowering(graph).source()
