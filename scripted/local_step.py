@@ -70,9 +70,8 @@ def measure(store: Store, kernels: Kernels, grads: list[Tensor | None]) -> float
     return total
 
 
-def clip_factor(store: Store, sum_of_squares: float, grad_scale: float) -> float:
+def clip_factor(limit: float | None, sum_of_squares: float, grad_scale: float) -> float:
     """What the gradients are multiplied by. The 1e-6 is `clip_grad_norm_`'s."""
-    limit = store.recipe.max_grad_norm
     if limit is None:
         return 1.0 / grad_scale
     shrink = limit / (math.sqrt(sum_of_squares) / grad_scale + 1e-6)
@@ -111,7 +110,7 @@ def local_step(
     total = measure(store, kernels, grads) if sum_of_squares is None else sum_of_squares
     if skips(store, total):
         return False
-    factor = clip_factor(store, total, grad_scale)
+    factor = clip_factor(store.recipe.max_grad_norm, total, grad_scale)
     native = kernels.native
     if len(unready) > 0:
         kernels.checks.complete(store, rule, unready, native is None)

@@ -37,7 +37,7 @@ def search_step(
     if skips(store, total):
         search.undo()
         return False
-    factor = clip_factor(store, total, 1.0)
+    factor = clip_factor(store.recipe.max_grad_norm, total, 1.0)
     if factor != 1.0:
         dense = [grad * factor for grad in dense]
     params = [param.detach() for param in store.params]

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from scriptoptim._optim.options import Group
 from scriptoptim.distributed._edits import Options, Pickled
 from scriptoptim.distributed._owner import Owner, compiling, local_groups, locks
+from scriptoptim.scripted.local_step import clip_factor
 from scriptoptim.scripted.store import Recipe
 from scriptoptim.scripted.tensors import widened
 
@@ -88,8 +89,7 @@ class PythonOwner(Owner):
         total = self.measure(context_id) if sum_of_squares is None else sum_of_squares
         if self._recipe.skip_nonfinite and math.isnan(total):
             return False
-        limit = self._recipe.max_grad_norm
-        factor = 1.0 if limit is None else min(limit / (math.sqrt(total) + 1e-6), 1.0)
+        factor = clip_factor(self._recipe.max_grad_norm, total, 1.0)
         found = dist_autograd.get_gradients(context_id)
         try:
             for param, alias in self._pairs:
