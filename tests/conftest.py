@@ -39,11 +39,11 @@ def processes(runner, tmp_path):
         yield started
 
 
-@pytest.fixture(scope="module")
-def workers():
+@pytest.fixture(scope="session")
+def workers(tmp_path_factory):
     """A pool of real RPC workers, for tests marked `rpc_pool.on_trainer`."""
     from rpc_pool import RpcPool
 
-    pool = RpcPool()
+    pool = RpcPool(tmp_path_factory.mktemp("rpc"))
     yield pool
     pool.close()

@@ -1,7 +1,6 @@
 """Real ranks for tests. The processes are shared by all cases, and each case has a new process group."""
 
 import datetime
-import multiprocessing
 import multiprocessing.connection
 import os
 import socket
@@ -13,6 +12,7 @@ import warnings
 
 import torch
 import torch.distributed as dist
+from process_pool import ProcessPool
 
 TIMEOUT = 120
 _place = {}
@@ -51,13 +51,8 @@ def join_world(backend="gloo"):
 
 
 def _serve(rank, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     while True:
-        try:
-            case, args, size, backend, folder = pipe.recv()
-        except EOFError:
-            return
+        case, args, size, backend, folder = pipe.recv()
         try:
             _place.update(rank=rank, size=size, folder=folder, worlds=0)
             join_world(backend)
@@ -74,20 +69,14 @@ def _serve(rank, pipe):
             dist.destroy_process_group()
 
 
-class RankPool:
+class RankPool(ProcessPool):
     def __init__(self):
-        self._workers = []
+        super().__init__(_serve)
 
     def run(self, case, *args, size=2, backend="gloo"):
         """Calls `case(rank, *args)` on `size` ranks and returns their results (no tensors)."""
-        context = multiprocessing.get_context("spawn")
-        for rank in range(len(self._workers), size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, theirs), daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
-        pipes = [pipe for _, pipe in self._workers[:size]]
+        self.grow(size)
+        pipes = self.pipes[:size]
         with tempfile.TemporaryDirectory() as folder:
             try:
                 for pipe in pipes:
@@ -110,10 +99,3 @@ class RankPool:
                 passed, results[pipe] = pipe.recv()
                 assert passed, f"on rank {pipes.index(pipe)}:\n{results[pipe]}"
         return [results[pipe] for pipe in pipes]
-
-    def close(self):
-        for process, pipe in self._workers:
-            process.kill()
-            process.join()
-            pipe.close()
-        self._workers.clear()
