@@ -70,8 +70,8 @@ CASES = {
         [s.SequentialLR([s.ConstantLR(0.5, 60), s.CosineAnnealingLR(90)], [60]), s.ExponentialLR(0.99)]
     ),
     "warmup-cosine": lambda s: s.SequentialLR([s.LinearLR(0.01, 1, 20), s.CosineAnnealingLR(180)], [20]),
-    "sequence-empty-stages": lambda s: s.SequentialLR(
-        [s.ConstantLR(0.1), s.LinearLR(0.2, 1, 50), s.StepLR(2), s.ExponentialLR(0.99)], [0, 110, 110]
+    "sequence-empty-stage": lambda s: s.SequentialLR(
+        [s.LinearLR(0.2, 1, 50), s.StepLR(2), s.ExponentialLR(0.99)], [110, 110]
     ),
     "sequence-of-all": lambda s: s.SequentialLR(
         [

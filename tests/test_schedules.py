@@ -213,6 +213,12 @@ def test_nested_schedules_start_from_their_own_epoch_zero():
     assert rates(S.SequentialLR([chain, sequence, chain], [3, 7]), 12) == close(expected)
 
 
+def test_a_milestone_at_zero_passes_over_the_first_schedule():
+    # By hand, since torch 2.11 applies the first schedule's opening move all the same.
+    schedule = S.SequentialLR([S.ConstantLR(0.1), S.LinearLR(0.2, total_iters=2)], [0])
+    assert rates(schedule, 4) == close([0.02, 0.06, 0.1, 0.1])
+
+
 def test_a_skipped_step_does_not_advance():
     opt = so.SGD(groups(), schedule=S.ExponentialLR(0.5), skip_nonfinite=True, kernel="portable")
     for value in (1.0, math.inf, 1.0):
