@@ -117,7 +117,7 @@ class Cluster:
             # When a server dies under `dist_autograd.backward`, torch's error does not say which.
             if type(error) is RuntimeError and "tensorpipe" in str(error):
                 for connection in self._connections:
-                    if reason := connection.why_lost(0.2):
+                    if reason := connection.why_lost():
                         raise ServerError(f"lost the server at {connection.address}: {reason}") from error
 
     def _step(

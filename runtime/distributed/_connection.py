@@ -16,6 +16,8 @@ from scriptoptim.distributed._packing import Packing
 
 _RAISED = {error.__name__: error for error in (ValueError, TypeError, KeyError, IndexError)}
 _STEPS = (_calls.push, _calls.step, _calls.commit)
+# A call can fail just before the server's reason arrives on the other socket.
+_REASON_WAIT_MS = 200
 
 
 class ServerError(ConnectionError, RuntimeError):
@@ -112,15 +114,15 @@ class Connection:
         doubt = "; the step may or may not have been applied" if call in _STEPS else ""
         if "RPC ran for more than set timeout" in text:
             return ServerError(f"the server at {self.address} did not answer in {self._timeout:g} s{doubt}")
-        return ServerError(f"lost the server at {self.address}: {self.why_lost(0.2) or text}{doubt}")
+        return ServerError(f"lost the server at {self.address}: {self.why_lost() or text}{doubt}")
 
-    def why_lost(self, patience: float = 0.0) -> str | None:
+    def why_lost(self) -> str | None:
         """Why the server has ended the connection, or None if it has not."""
         with _agent.lock:
             if self._reason is None and not self._closed:
                 watcher = select.poll()
                 watcher.register(self._door, select.POLLIN)
-                if watcher.poll(patience * 1000):
+                if watcher.poll(_REASON_WAIT_MS):
                     self._reason = "the connection was closed"
                     with contextlib.suppress(OSError):
                         self._reason = _read_line(self._door).removeprefix("error ") or self._reason
