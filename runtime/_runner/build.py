@@ -24,7 +24,7 @@ def _sources(folders: Sequence[str] = ("server", "runner", "embed")) -> list[Pat
 def _folder() -> Path:
     # What is linked remembers where torch is, so each installation of it has a folder of its own.
     objects = [object_path(source).name for source in _sources()]
-    inputs = [Path(__file__), _CONFIG, *data_parallel.SCRIPTS]
+    inputs = [Path(__file__), _CONFIG, *data_parallel.INPUTS]
     return toolchain.cache_dir() / f"runner-{toolchain.digest(inputs, _SEARCH_IN_CACHE, *objects)}"
 
 

@@ -8,10 +8,9 @@ from pathlib import Path
 
 from scriptoptim.scripted import jit
 
-SCRIPTS = [
-    Path(jit.__file__).with_name(f"{name}.py")
-    for name in ("data_parallel", "collectives", "buckets", "tensors")
-]
+_SCRIPTS = ("data_parallel", "collectives", "buckets", "tensors")
+# The files that decide what `source` returns.
+INPUTS = [Path(__file__), *(Path(jit.__file__).with_name(f"{name}.py") for name in _SCRIPTS)]
 
 
 def source() -> str:
