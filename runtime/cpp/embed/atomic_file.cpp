@@ -27,8 +27,8 @@ AtomicFile::AtomicFile(const std::string& path) : name_(path) {
   if (replaces) ::fchmod(descriptor_, old.st_mode & 0777);
 }
 
-// The name is fixed, so that a killed writer leaves one file, which the next reuses. A lock keeps writers
-// apart.
+// The name is fixed, so that a killed writer leaves one file, which the next reuses.
+// A lock keeps writers apart.
 void AtomicFile::open_partial() {
   while (true) {
     descriptor_ = ::open(partial_.c_str(), O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);

@@ -9,9 +9,10 @@
 namespace scriptoptim {
 
 struct DataFile {
-  std::vector<at::Tensor>
-      tensors;  // On the CPU, and detached. Views share their storage, as they did when saved.
-  std::vector<std::string> names;  // For messages: "tensor 0", or "tensor 'x'".
+  // On the CPU, and detached. Views share their storage, as they did when saved.
+  std::vector<at::Tensor> tensors;
+  // For messages: "tensor 0", or "tensor 'x'".
+  std::vector<std::string> names;
   uint64_t checksum = 0;
 };
 

@@ -35,19 +35,17 @@ class ParallelTeam : public Team {
   double from_leader(double value) override { return meet(rank() == 0 ? value : 0)[kValue].item<double>(); }
 
   int run(const std::function<int()>& work) override {
-    std::string fault;
     try {
       const int status = work();
       meet(0);
       return status;
     } catch (const PeerFailed&) {
+      return report("");
+    } catch (const InputError& error) {
+      return fail(2, error.what());
     } catch (const std::exception& error) {
-      fault = (dynamic_cast<const InputError*>(&error) ? "2" : "1") + message_of_fault(error);
-      at::Tensor slots = at::zeros({kCensus + census_size_}, at::kDouble);
-      slots[kFaults] = 1;
-      channel_.sum(slots);
+      return fail(1, message_of(error));
     }
-    return report(fault);
   }
 
   Optimizer load(const Flags& flags) override {
@@ -99,10 +97,6 @@ class ParallelTeam : public Team {
   }
 
  private:
-  static std::string message_of_fault(const std::exception& error) {
-    return dynamic_cast<const InputError*>(&error) ? error.what() : message_of(error);
-  }
-
   // The loss and the gradients of all the rows, of which this rank computes its share.
   std::pair<double, c10::IValue> gradients(Optimizer& job, const Dataset& data,
                                            std::span<const int64_t> rows) {
@@ -121,9 +115,11 @@ class ParallelTeam : public Team {
     return {slots[kValue].item<double>(), channel_.combine(params, grads, weight, slots.slice(0, kCensus))};
   }
 
+  at::Tensor empty_slots() const { return at::zeros({kCensus + census_size_}, at::kDouble); }
+
   // The slots, summed over the ranks. Throws PeerFailed.
   at::Tensor meet(double value, const at::Tensor& census = {}) {
-    const at::Tensor slots = at::zeros({kCensus + census_size_}, at::kDouble);
+    const at::Tensor slots = empty_slots();
     double* const numbers = slots.data_ptr<double>();
     numbers[kValue] = value;
     if (const int signal = scriptoptim::stop_signal())
@@ -135,8 +131,15 @@ class ParallelTeam : public Team {
     return slots;
   }
 
-  // Rank 0 prints the first rank's fault: a digit for the exit status, then a message. All return that
-  // status.
+  // Attends the others' next meeting, to tell them of this rank's fault.
+  int fail(int status, const std::string& message) {
+    const at::Tensor slots = empty_slots();
+    slots[kFaults] = 1;
+    channel_.sum(slots);
+    return report(c10::str(status, message));
+  }
+
+  // A fault is a digit for the exit status, then a message. Rank 0 prints the first; all return its status.
   int report(const std::string& own) {
     // torchrun terminates the other ranks as soon as one has exited.
     catch_stop_signals();

@@ -11,8 +11,8 @@ namespace scriptoptim {
 namespace {
 
 std::atomic<int> received = 0;
-// The handler may run on any thread, so it wakes the waiting ones through this. It is never read, so it stays
-// ready.
+// The handler may run on any thread, so it wakes the waiting ones through this.
+// It is never read, so it stays ready.
 int wake_up = -1;
 
 void on_signal(int number) {
