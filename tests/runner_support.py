@@ -1,6 +1,8 @@
 """What the tests of the runner and the command line share."""
 
 import json
+import os
+import shutil
 import subprocess
 
 import torch
@@ -54,6 +56,13 @@ def run(arguments, env=None, **options):
         timeout=TIMEOUT,
         **options,
     )
+
+
+def unprivileged(*arguments):
+    """A command that cannot write to what is read-only. Root can, until it gives that capability up."""
+    if os.geteuid() != 0:
+        return arguments
+    return shutil.which("setpriv"), "--bounding-set=-dac_override", "--inh-caps=-all", *arguments
 
 
 def train(*arguments, **options):

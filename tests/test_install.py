@@ -12,6 +12,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from runner_support import examples, save_data, train, unprivileged
+
+import scriptoptim as so
+from scriptoptim._native import kernels, toolchain
 
 ROOT = Path(__file__).parent.parent
 PIP_OFFLINE = [
@@ -31,7 +35,6 @@ for _ in range(3):
     ours.grad = theirs.grad = torch.randn(3)
     opt.step(), reference.step()
 torch.testing.assert_close(ours, theirs)
-so.save(opt, "stepped.pt")
 print(opt.kernel)
 """
 
@@ -51,16 +54,8 @@ def checkout(tmp_path_factory):
     shutil.copytree(
         ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
     )
-    git = [
-        "git",
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@example.invalid",
-        "-c",
-        "commit.gpgsign=false",
-    ]
-    for arguments in (["init"], ["add", "."], ["commit", "-m", "test"]):
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
         call(*git, *arguments, cwd=folder)
     return folder
 
@@ -75,12 +70,15 @@ def wheel(checkout):
     return built(checkout, "wheel")
 
 
+def packages_of(environment):
+    return Path(sysconfig.get_path("purelib", "posix_prefix", {"base": environment}))
+
+
 def installed(folder, requirement):
     """The `bin` of a new environment that has the package, and borrows torch from this one."""
     venv.create(folder, symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": folder}))
     # A folder named here has its own .pth files ignored, so an editable install of the checkout stays unseen.
-    (packages / "borrowed.pth").write_text(str(Path(torch.__file__).parent.parent))
+    (packages_of(folder) / "borrowed.pth").write_text(str(Path(torch.__file__).parent.parent))
     pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
     call(*pip, "install", *PIP_OFFLINE, "--ignore-installed", requirement, cwd=folder)
     return folder / "bin"
@@ -91,18 +89,21 @@ def from_wheel(wheel, tmp_path_factory):
     return installed(tmp_path_factory.mktemp("wheel"), wheel)
 
 
-def test_the_wheel_holds_the_sources_and_nothing_else(wheel):
-    def files(folder, name):
-        found = [
-            path for path in (ROOT / folder).rglob("*") if path.is_file() and "__pycache__" not in path.parts
-        ]
-        return {f"{name}/{path.relative_to(ROOT / folder)}" for path in found}
+def files_in(folder, prefix):
+    found = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {f"{prefix}/{path.relative_to(folder)}" for path in found}
 
+
+def sources():
+    return files_in(ROOT / "runtime", "scriptoptim") | files_in(ROOT / "scripted", "scriptoptim/scripted")
+
+
+def test_the_wheel_holds_the_sources_and_nothing_else(wheel):
     with zipfile.ZipFile(wheel) as archive:
         names = {name for name in archive.namelist() if ".dist-info/" not in name}
     assert wheel.name.endswith("-py3-none-any.whl")
     assert {"scriptoptim/py.typed", "scriptoptim/cpp/runner/main.cpp"} <= names
-    assert names == files("runtime", "scriptoptim") | files("scripted", "scriptoptim/scripted")
+    assert names == sources()
 
 
 def readme_example():
@@ -110,32 +111,47 @@ def readme_example():
     return "\n".join(blocks)
 
 
+@pytest.fixture
+def cache(runner, tmp_path):
+    """A cache that borrows what is slow to compile. A build must still compile one file, and link."""
+    shared, own = toolchain.cache_dir().parent, tmp_path / "cache"
+    kernel = kernels.build_kernel(so.AdamW([torch.ones(1)], kernel="portable").module)
+    objects = [path for path in (shared / "objects").glob("*.o") if not path.name.startswith("output-")]
+    for path in (kernels.build_library(), kernel, *objects):
+        link = own / path.relative_to(shared)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    return own
+
+
 @pytest.mark.parametrize("source", ["wheel", "sdist", "git"])
-def test_steps_and_builds(request, checkout, runner, tmp_path, source):
+def test_the_readme_s_example_runs_and_its_job_builds_and_trains(request, checkout, cache, tmp_path, source):
     if source == "wheel":
         tools = request.getfixturevalue("from_wheel")
     else:
         requirement = built(checkout, "sdist") if source == "sdist" else f"git+{checkout.as_uri()}"
         tools = installed(tmp_path / "venv", requirement)
-    result = call(tools / "python", "-W", "error", "-c", readme_example() + STEP, cwd=tmp_path)
+    assert files_in(packages_of(tools.parent) / "scriptoptim", "scriptoptim") == sources()
+
+    place = {"cwd": tmp_path, "SCRIPTOPTIM_CACHE": cache}
+    result = call(tools / "python", "-W", "error", "-c", readme_example() + STEP, **place)
     assert result.stdout.splitlines()[-1] == "native"
-    # The path is a hash of all the C++, so the same path shows that none is missing.
-    assert call(tools / "scriptoptim", "build", "stepped.pt", cwd=tmp_path).stdout.splitlines()[-1] == str(
-        runner
-    )
+    result = call(tools / "scriptoptim", "build", "job.pt", **place)
+    runner = Path(result.stdout.splitlines()[-1])
+    assert "compiling runner/output.cpp" in result.stderr and runner.is_relative_to(cache)
+    data = save_data(tmp_path / "data.pt", examples())
+    last = train(runner, tmp_path / "job.pt", data, tmp_path / "out.pt")[-1]
+    assert (last["kernel"], last["finished"]) == ("native", True)
 
 
 @pytest.mark.parametrize("lack", ["no C++ compiler", "cannot write to the cache"])
 def test_runs_portable_and_build_says_what_is_missing(from_wheel, tmp_path, lack):
+    place = {"cwd": tmp_path, "SCRIPTOPTIM_CACHE": tmp_path / "cache"}
     if "compiler" in lack:
-        variables = {"PATH": from_wheel, "CXX": "", "SCRIPTOPTIM_CACHE": tmp_path / "cache"}
+        place |= {"PATH": from_wheel, "CXX": ""}
     else:
-        # Permissions do not stop root, but nobody can make a folder inside a file.
-        (tmp_path / "file").touch()
-        variables = {"SCRIPTOPTIM_CACHE": tmp_path / "file" / "cache"}
-    assert (
-        call(from_wheel / "python", "-W", "error", "-c", STEP, cwd=tmp_path, **variables).stdout
-        == "portable\n"
-    )
-    errors = call(from_wheel / "scriptoptim", "build", cwd=tmp_path, status=1, **variables).stderr
+        (tmp_path / "cache").mkdir(0o555)
+    result = call(*unprivileged(from_wheel / "python", "-W", "error", "-c", STEP), **place)
+    assert result.stdout == "portable\n" and lack in result.stderr
+    errors = call(*unprivileged(from_wheel / "scriptoptim", "build"), status=1, **place).stderr
     assert lack in errors and len(errors.splitlines()) == 1
