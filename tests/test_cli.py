@@ -1,5 +1,6 @@
 """`scriptoptim build`, with and without a bundle, `scriptoptim inspect`, and the demo."""
 
+import errno
 import json
 import os
 import re
@@ -83,10 +84,9 @@ def test_inspect_tells_how_to_resume(cli, runner, job, tmp_path):
     inputs[-1] = torch.nan
     data, out = save_data(tmp_path / "data.pt", (inputs, labels)), tmp_path / "out.pt"
     run(command(runner, job, data, out, "--batch-size", 10, "--no-shuffle", "--checkpoint-every", 3))
-    assert (
-        "after 3 batches of a run on 50 rows, with --batch-size 10 --seed 0 --no-shuffle"
-        in cli("inspect", out)[1]
-    )
+    text = cli("inspect", out)[1]
+    assert text.split()[:2] == ["kind", "job"]
+    assert "after 3 batches of a run on 50 rows, with --batch-size 10 --seed 0 --no-shuffle" in text
 
 
 @pytest.mark.parametrize("verb", ["inspect", "build"])
@@ -159,6 +159,19 @@ def test_a_bundle_overwrites_nothing(cli, job, tmp_path):
         status, _, errors = cli("build", job, "--bundle", folder)
         assert status == 2 and cause in errors
     assert [path.read_text() for path in tmp_path.iterdir()] == ["trained for a week"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_failed_bundle_leaves_nothing(cli, job, tmp_path, monkeypatch, exists):
+    def copy_until_the_disk_is_full(_, target):
+        target.touch()
+        if target.name == "scriptoptim-run":
+            raise OSError(errno.ENOSPC, "No space left on device", str(target))
+
+    monkeypatch.setattr(shutil, "copy", copy_until_the_disk_is_full)
+    status, _, errors = cli("build", job, "--bundle", tmp_path if exists else tmp_path / "new")
+    assert status == 1 and "No space left" in errors
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_the_demo():

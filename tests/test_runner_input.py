@@ -6,7 +6,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from runner_support import classifier, examples, run, save_data, save_job
+from runner_support import classifier, examples, run, save_data, save_job, unprivileged
 from torch import nn
 
 import scriptoptim as so
@@ -55,7 +55,10 @@ def folder(tmp_path_factory):
     _edited(folder / "data.pt", folder / "short_pickle.pt", "data.pkl", lambda old: old[:100])
 
     (folder / "cut.pt").write_bytes(job.read_bytes()[:-100])
+    (folder / "cut_data.pt").write_bytes((folder / "data.pt").read_bytes()[:-100])
     (folder / "empty.pt").touch()
+    (folder / "locked.pt").touch(0o444)
+    (folder / "locked").mkdir(0o555)
     (folder / "text.pt").write_text("x,y\n1,2\n")
     (folder / "out.pt").write_text("an earlier result")
     os.mkfifo(folder / "fifo")
@@ -69,6 +72,10 @@ def folder(tmp_path_factory):
 
 def _job(name):
     return f"train {name} --data data.pt --out out.pt"
+
+
+def _served(name):
+    return f"serve {name} --listen 127.0.0.1:0"
 
 
 GOOD = _job("job.pt") + " --checkpoint-every 1"
@@ -85,6 +92,8 @@ CASES = {
     _job("opt.pt"): ["opt.pt", "no model"],
     _job("newer.pt"): ["newer.pt", "format 2", "upgrade"],
     f"{GOOD} --data missing.pt": ["missing.pt", "No such file"],
+    f"{GOOD} --data cut_data.pt": ["cut_data.pt", "cut short"],
+    f"{GOOD} --data text.pt": ["text.pt", "not a PyTorch file"],
     f"{GOOD} --data job.pt": ["job.pt", "TorchScript module", "torch.save("],
     f"{GOOD} --data legacy.pt": ["legacy.pt", "save it again"],
     f"{GOOD} --data short_storage.pt": ["short_storage.pt", "out of bounds"],
@@ -105,6 +114,9 @@ CASES = {
     f"{GOOD} --data dataset.pt": ["dataset.pt", "TensorDataset", "torch.save("],
     f"{GOOD} --batch-size 7": ["data.pt", "more than 1 value", "the last batch, of size 1"],
     f"{GOOD} --eval high.pt": ["high.pt", "Target 3 is out of bounds"],
+    f"{GOOD} --eval missing.pt": ["missing.pt", "No such file"],
+    f"{GOOD} --out locked/out.pt": ["cannot write locked/out.pt", "Permission denied"],
+    f"{GOOD} --out locked.pt": ["cannot write locked.pt", "Permission denied"],
     f"{GOOD} --out nowhere/out.pt": ["cannot write nowhere/out.pt", "No such file"],
     f"{GOOD} --out text.pt/out.pt": ["cannot write text.pt/out.pt", "Not a directory"],
     f"{GOOD} --out .": ["cannot write ."],
@@ -122,6 +134,10 @@ CASES = {
     f"{GOOD} other.pt": ["unexpected argument 'other.pt'"],
     "train job.pt --out out.pt": ["--data is missing"],
     "train --data data.pt --out out.pt": ["JOB is missing"],
+    _served("missing.pt"): ["missing.pt", "No such file"],
+    _served("cut.pt"): ["cut.pt", "cut short"],
+    _served("model.pt"): ["model.pt", "plain TorchScript model"],
+    _served("job.pt --epochs 1"): ["unknown flag --epochs", "--listen"],
     "fit job.pt": ["unknown command 'fit'"],
 }
 
@@ -133,7 +149,7 @@ def _contents(folder):
 @pytest.mark.parametrize("arguments", CASES, ids=lambda arguments: arguments.replace(GOOD, "").strip())
 def test_is_refused_before_the_first_step(runner, folder, arguments):
     before = _contents(folder)
-    result = run([runner, *arguments.split()], cwd=folder, env={"SCRIPTOPTIM_KERNEL": "portable"})
+    result = run(unprivileged(runner, *arguments.split()), cwd=folder, env={"SCRIPTOPTIM_KERNEL": "portable"})
     assert (result.returncode, result.stdout) == (2, ""), result.stderr
     assert [part for part in CASES[arguments] if part not in result.stderr] == [], result.stderr
     assert len(result.stderr.splitlines()) <= 2 and len(result.stderr) < 400

@@ -204,19 +204,14 @@ def test_a_failed_write_leaves_the_old_file(runner, job, data, out, tmp_path):
     assert list(tmp_path.iterdir()) == [out]
 
 
-def memory(process, field):
-    """In bytes."""
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return 1024 * int(status.partition(f"{field}:")[2].split()[0])
-
-
-def resident(arguments, epochs):
-    """The memory of a run after each of these epochs."""
+def peaks(arguments, epochs):
+    """The most bytes that a run has held, loading included, by the end of each of these epochs."""
     with started(arguments) as process:
         sizes = []
         for epoch in epochs:
             wait_for_epoch(process, epoch)
-            sizes.append(memory(process, "VmRSS"))
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            sizes.append(1024 * int(status.partition("VmHWM:")[2].split()[0]))
     return sizes
 
 
@@ -227,7 +222,7 @@ def test_memory_is_flat_and_holds_the_data_once(runner, out, tmp_path):
     flags = ["--epochs", 10**6, "--batch-size", 100, "--checkpoint-every", 500]
     small = save_data(tmp_path / "small.pt", table[:1000].clone().chunk(2, dim=1))
     large = save_data(tmp_path / "large.pt", table.chunk(2, dim=1))
-    early, late = resident(command(runner, job, small, out, *flags), [60, 260])
-    (with_large,) = resident(command(runner, job, large, out, *flags), [2])
+    early, late = peaks(command(runner, job, small, out, *flags), [60, 260])
+    (with_large,) = peaks(command(runner, job, large, out, *flags), [2])
     assert late < early + 16e6
     assert with_large < early + table.nbytes + 16e6

@@ -166,9 +166,8 @@ def test_a_model_that_gives_its_own_loss(runner, out, tmp_path):
     opt = so.SGD(model.parameters(), lr=0.5, kernel="portable")
     so.save(opt, tmp_path / "job.pt", model=model)
     data = save_data(tmp_path / "data.pt", tokens.to(torch.uint16))
-    last = train(runner, tmp_path / "job.pt", data, out, "--no-shuffle", "--batch-size", 6, "--eval", data)[
-        -1
-    ]
+    flags = ["--no-shuffle", "--batch-size", 6, "--eval", data]
+    last = train(runner, tmp_path / "job.pt", data, out, *flags)[-1]
 
     reference = torch.optim.SGD(model.parameters(), lr=0.5)
     python_loop(model, reference, (tokens, tokens), 1, 6, loss=lambda output, _: output)

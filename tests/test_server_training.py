@@ -18,11 +18,6 @@ from scriptoptim.distributed import connect
 KERNELS = ["portable", "native"]
 
 
-@pytest.fixture(autouse=True)
-def seed():
-    torch.manual_seed(0)
-
-
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_model_split_over_two_servers_learns_the_digits(processes, kernel):
     digits = load_digits()
