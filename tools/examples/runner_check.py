@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,25 +15,25 @@ def runner_losses(save_job, data, batch_size, epochs):
         job, data_file = Path(folder, "job.pt"), Path(folder, "data.pt")
         save_job(job)
         torch.save(data, data_file)
-        runner = _output_of("scriptoptim", "build", job)[-1]
+        runner = _output_of(sys.executable, "-m", "scriptoptim", "build", job)[-1]
         flags = ["--epochs", epochs, "--batch-size", batch_size, "--no-shuffle"]
         lines = _output_of(runner, "train", job, "--data", data_file, "--out", job, *flags)
-    *epochs, summary = map(json.loads, lines)
+    *reports, summary = map(json.loads, lines)
     print(f"the runner took {summary['steps']} steps on the {summary['kernel']} kernel")
-    return [epoch["loss"] for epoch in epochs]
+    return [report["loss"] for report in reports]
 
 
 def python_losses(loss_of, step, data, batch_size, epochs):
     """The same from an ordinary loop, which calls `step()` after each backward pass."""
     means = []
     for _ in range(epochs):
-        losses = []
+        total = 0.0
         for batch in zip(*(tensor.split(batch_size) for tensor in data), strict=True):
             loss = loss_of(*batch)
             loss.backward()
             step()
-            losses.append(loss.item())
-        means.append(sum(losses) / len(losses))
+            total += loss.item() * len(batch[0])
+        means.append(total / len(data[0]))
     return means
 
 
@@ -44,6 +45,4 @@ def compare(runner, python):
 
 
 def _output_of(*command):
-    return subprocess.run(
-        list(map(str, command)), stdout=subprocess.PIPE, text=True, check=True
-    ).stdout.splitlines()
+    return subprocess.check_output(list(map(str, command)), text=True).splitlines()
