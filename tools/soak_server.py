@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -44,43 +45,34 @@ def usage(pid: int) -> tuple[int, int]:
     return pages * os.sysconf("SC_PAGE_SIZE") // 1024, len(os.listdir(f"/proc/{pid}/fd"))
 
 
+@contextlib.contextmanager
+def serving(job: Path) -> Iterator[tuple[str, int]]:
+    """The address and the process id of a server for a small model, which it keeps at `job`."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
+    so.save(so.Adam(model.parameters()), job, model=model)
+    built = subprocess.check_output([sys.executable, "-m", "scriptoptim", "build", job], text=True)
+    flags = ["--listen=127.0.0.1:0", f"--checkpoint={job}", "--checkpoint-every=1000", "--threads=1"]
+    with subprocess.Popen([built.splitlines()[-1], "serve", job, *flags], stdout=subprocess.PIPE) as server:
+        try:
+            yield json.loads(server.stdout.readline())["listening"], server.pid
+        finally:
+            server.terminate()
+        print(json.loads(server.stdout.readline())["steps"], "steps")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--joins", type=int, default=200)
     args = parser.parse_args()
     torch.set_num_threads(1)
-    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 10))
     samples = []
-    with tempfile.TemporaryDirectory() as folder:
-        job = Path(folder, "job.pt")
-        so.save(so.Adam(model.parameters()), job, model=model)
-        build = [sys.executable, "-m", "scriptoptim", "build", job]
-        runner = subprocess.run(build, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()[-1]
-        flags = [
-            "--listen",
-            "127.0.0.1:0",
-            "--checkpoint",
-            job,
-            "--checkpoint-every",
-            "1000",
-            "--threads",
-            "1",
-        ]
-        with subprocess.Popen([runner, "serve", job, *flags], stdout=subprocess.PIPE) as server:
-            try:
-                address = json.loads(server.stdout.readline())["listening"]
-                for join in range(1, args.joins + 1):
-                    visit(address, args.steps // args.joins, abandon=join % 2 == 0)
-                    if join % max(args.joins // 10, 1) == 0:
-                        samples.append(usage(server.pid))
-                        print(
-                            "{:4} joins: {} KiB resident, {} open files".format(join, *samples[-1]),
-                            flush=True,
-                        )
-            finally:
-                server.terminate()
-            print(json.loads(server.stdout.readline())["steps"], "steps")
+    with tempfile.TemporaryDirectory() as folder, serving(Path(folder, "job.pt")) as (address, pid):
+        for join in range(1, args.joins + 1):
+            visit(address, args.steps // args.joins, abandon=join % 2 == 0)
+            if join % max(args.joins // 10, 1) == 0:
+                samples.append(usage(pid))
+                print("{:4} joins: {} KiB resident, {} open files".format(join, *samples[-1]), flush=True)
     # The first tenth warms up the allocator and the script's profiler.
     memory, files = (last - first for first, last in zip(samples[0], samples[-1], strict=True))
     if memory > ALLOWED_GROWTH_KIB or files > 0:
