@@ -1,17 +1,15 @@
 """`broadcast_coalesced` between two Gloo ranks, against a loop and against torch's coalesced one."""
 
 import datetime
-import json
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 
 import torch
 import torch.distributed as dist
 
+from benchmarks.timing import Row, row
+from benchmarks.workers import launch
+from benchmarks.workloads import shapes
 from scriptoptim.distributed import broadcast_coalesced
 
 RANKS = 2
@@ -51,48 +49,24 @@ def _time(contestant, tensors):
     return seconds.item()
 
 
-def _measure(workload, shapes, quick):
+def _measure(workload, quick):
     rounds, targets = CASES[workload]
-    tensors = [torch.empty(shape) for shape in shapes]
+    tensors = [torch.empty(shape) for shape in shapes(workload)]
     times = {name: [] for name in ["ours", *targets]}
     for _ in range(1 + (rounds * 3 // 8 if quick else rounds)):
         for name, taken in times.items():
             taken.append(_time(CONTESTANTS[name], tensors))
     ours, *others = (statistics.median(taken[1:]) for taken in times.values())
-    cases = {peer: f"broadcast {workload}" + ", against a loop" * ("loop" in peer) for peer in targets}
-    row = {"threads": 1, "ours": ours}
-    return [
-        {**row, "case": cases[peer], "peer": peer, "theirs": theirs, "ratio": theirs / ours, "target": target}
-        for (peer, target), theirs in zip(targets.items(), others, strict=True)
-    ]
+    for (peer, target), theirs in zip(targets.items(), others, strict=True):
+        yield row(f"broadcast {workload}" + ", against a loop" * (peer == LOOP), ours, {peer: theirs}, target)
 
 
-def _rank(rank, store, workloads, quick):
-    torch.set_num_threads(1)
-    timeout = datetime.timedelta(minutes=2)
-    dist.init_process_group("gloo", f"file://{store}", timeout, RANKS, rank)
-    rows = [row for name, shapes in workloads.items() for row in _measure(name, shapes, quick)]
-    dist.barrier()
-    dist.destroy_process_group()
-    print(json.dumps(rows))
+def _rank(rank, folder, quick):
+    dist.init_process_group("gloo", f"file://{folder}/store", datetime.timedelta(minutes=2), RANKS, rank)
+    rows = [result for workload in CASES for result in _measure(workload, quick)]
+    dist.barrier()  # The receiver may still be checking its tensors.
+    return rows
 
 
-def run(quick: bool) -> list[dict]:
-    from benchmarks.workloads import shapes
-
-    workloads = {name: shapes(name) for name in CASES}
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = [json.dumps([rank, f"{folder}/store", workloads, quick]) for rank in range(RANKS)]
-        ranks = [
-            subprocess.Popen([sys.executable, __file__, job], env=environment, stdout=subprocess.PIPE)
-            for job in jobs
-        ]
-        outputs = [rank.communicate()[0] for rank in ranks]
-    if any(rank.returncode for rank in ranks):
-        raise RuntimeError("a rank of the broadcast benchmark failed")
-    return json.loads(outputs[0].splitlines()[-1])
-
-
-if __name__ == "__main__":
-    _rank(*json.loads(sys.argv[1]))
+def run(quick: bool) -> list[Row]:
+    return launch(_rank, RANKS, quick)

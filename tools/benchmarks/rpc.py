@@ -5,13 +5,8 @@ A time is the wall time of a round, divided by the steps that all trainers took 
 
 import datetime
 import itertools
-import json
 import logging
-import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import threading
 import time
 import warnings
@@ -20,6 +15,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed.autograd as dist_autograd
 from torch.distributed import rpc
+
+from benchmarks.timing import Row, row
+from benchmarks.workers import launch
+from benchmarks.workloads import shapes
 
 TRAINERS = (1, 2, 4)
 # For each rule and workload: the targets with an idle owner and with a busy one.
@@ -31,10 +30,10 @@ _params, _grads = [], []
 _busy = threading.Event()
 
 
-def _make_params(shapes):
-    values = [torch.randn(shape) for shape in shapes]
+def _make_params(workload):
+    values = [torch.randn(shape) for shape in shapes(workload)]
     _params[:] = [[torch.nn.Parameter(value.clone()) for value in values] for _ in range(2)]
-    _grads[:] = [torch.randn(shape) for shape in shapes]
+    _grads[:] = [torch.randn(value.shape) for value in values]
 
 
 def _rrefs():
@@ -80,8 +79,8 @@ def _once(function, *args):
     dist.barrier()
 
 
-def _measure(classes, rule, workload, shapes, quick):
-    _once(_make_params, shapes)
+def _measure(classes, rule, workload, quick):
+    _once(_make_params, workload)
     pairs = zip(classes, rpc.rpc_sync("owner", _rrefs), strict=True)
     optimizers = [cls(getattr(torch.optim, rule), rrefs, lr=1e-3) for cls, rrefs in pairs]
     with dist_autograd.context() as context:
@@ -98,12 +97,11 @@ def _measure(classes, rule, workload, shapes, quick):
             times = [[_round(each, context, trainers, seconds) for each in optimizers] for _ in range(rounds)]
             ours, theirs = map(statistics.median, zip(*times, strict=True))
             who = f"{trainers} trainer{'s' * (trainers > 1)}, {'busy' if busy else 'idle'} owner"
-            row = {"case": f"rpc {rule} {workload}, {who}", "threads": 1, "ours": ours, "peer": PEER}
-            yield {**row, "theirs": theirs, "ratio": theirs / ours, "target": CASES[rule, workload][busy]}
+            yield row(f"rpc {rule} {workload}, {who}", ours, {PEER: theirs}, CASES[rule, workload][busy])
         _once(_set_busy, False)
 
 
-def _worker(rank, folder, workloads, quick):
+def _worker(rank, folder, quick):
     # torch's optimizer warns of its deprecation past any filter, and logs when it falls back to Python.
     warnings.simplefilter("ignore")
     warnings.showwarning = lambda *args: None
@@ -112,7 +110,6 @@ def _worker(rank, folder, workloads, quick):
     from scriptoptim.distributed import DistributedOptimizer as Ours
 
     logging.getLogger("torch.distributed.optim").setLevel(logging.ERROR)
-    torch.set_num_threads(1)
     torch.manual_seed(0)
     count = max(TRAINERS)
     # Sockets, as between machines. The shared-memory transport polls, which takes a core from each worker.
@@ -122,39 +119,11 @@ def _worker(rank, folder, workloads, quick):
     if rank == count:
         threading.Thread(target=_spin, daemon=True).start()
         rpc.init_rpc("owner", rank=rank, world_size=count + 1, rpc_backend_options=options)
-    else:
-        rpc.init_rpc(f"trainer{rank}", rank=rank, world_size=count + 1, rpc_backend_options=options)
-        dist.init_process_group("gloo", f"file://{folder}/gloo", datetime.timedelta(minutes=5), count, rank)
-        rows = [row for r, w in CASES for row in _measure((Ours, Theirs), r, w, workloads[w], quick)]
-        if rank == 0:
-            print(json.dumps(rows), flush=True)
-    threading.Event().wait()  # Until `run` ends it.
+        return []
+    rpc.init_rpc(f"trainer{rank}", rank=rank, world_size=count + 1, rpc_backend_options=options)
+    dist.init_process_group("gloo", f"file://{folder}/gloo", datetime.timedelta(minutes=5), count, rank)
+    return [result for case in CASES for result in _measure((Ours, Theirs), *case, quick)]
 
 
-def run(quick: bool) -> list[dict]:
-    from .workloads import shapes
-
-    workloads = {workload: shapes(workload) for _, workload in CASES}
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    environment = {**os.environ, "TP_SOCKET_IFNAME": loopback, "GLOO_SOCKET_IFNAME": loopback}
-    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/rows", "w+") as output:
-        jobs = [json.dumps([rank, folder, workloads, quick]) for rank in range(max(TRAINERS) + 1)]
-        workers = [
-            subprocess.Popen([sys.executable, __file__, job], env=environment, stdout=output) for job in jobs
-        ]
-        try:
-            while not os.path.getsize(output.name):
-                if any(worker.poll() is not None for worker in workers):
-                    raise RuntimeError("a worker of the RPC benchmark failed")
-                time.sleep(0.2)
-        finally:
-            for worker in workers:
-                worker.kill()
-            for worker in workers:
-                worker.wait()
-        output.seek(0)
-        return json.load(output)
-
-
-if __name__ == "__main__":
-    _worker(*json.loads(sys.argv[1]))
+def run(quick: bool) -> list[Row]:
+    return launch(_worker, max(TRAINERS) + 1, quick)

@@ -24,6 +24,8 @@ from torch import Tensor
 from torch.distributed import rpc
 
 import scriptoptim as so
+from benchmarks.timing import Row, row
+from benchmarks.workers import stay_on_loopback
 from benchmarks.workloads import shapes
 from scriptoptim.distributed import connect
 
@@ -67,7 +69,7 @@ def _peer_pull(case: str) -> list[Tensor]:
 
 
 def _peer(rank: int, folder: str, orders: Any) -> None:
-    os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    stay_on_loopback()
     warnings.filterwarnings("ignore", "You are using a Backend")
     torch.set_num_threads(THREADS)
     if rank == 0:
@@ -125,7 +127,7 @@ def _serving(runner: str, artifact: Path) -> Iterator[str]:
             server.kill()
 
 
-def _race(case: str, address: str, peer: Callable[[str, int], Any], rounds: int) -> list[dict]:
+def _race(case: str, address: str, peer: Callable[[str, int], Any], rounds: int) -> list[Row]:
     target, steps = CASES[case]
     grads = _tensors(case, 1)
     with connect(address) as cluster:
@@ -137,20 +139,12 @@ def _race(case: str, address: str, peer: Callable[[str, int], Any], rounds: int)
         torch.testing.assert_close(cluster.pull(), theirs, rtol=1e-4, atol=1e-4)
     medians = [statistics.median(column) for column in zip(*times[1:], strict=True)]
     return [
-        {
-            "case": f"{call} {case}",
-            "threads": THREADS,
-            "ours": ours,
-            "peer": "Python RPC server",
-            "theirs": other,
-            "ratio": other / ours,
-            "target": target,
-        }
+        row(f"{call} {case}", ours, {"Python RPC server": other}, target)
         for call, ours, other in zip(("push", "pull"), medians[:2], medians[2:], strict=True)
     ]
 
 
-def run(quick: bool) -> list[dict]:
+def run(quick: bool) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as folder, _peers(folder) as peer, contextlib.ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
