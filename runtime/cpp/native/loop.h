@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "native/abi.h"
+#include "native/prefetch.h"
 
 #define SCRIPTOPTIM_INLINE inline __attribute__((always_inline))
 
@@ -57,10 +58,26 @@ __attribute__((noinline)) void update_whole(const Coefficients& in, T* const* st
   const Vec<T> factor(static_cast<T>(in.grad_factor));
   const std::uint64_t branches = in.branches;
   const std::uint32_t read = in.read, written = in.written;
-  for (std::int64_t offset = 0; offset < count; offset += Vec<T>::size()) {
-    const Lanes<T> lanes{data, offset};
-    Rule::update(lanes, lanes.load(kGrad) * factor, values, branches, read, written);
+  const auto step = [&](std::int64_t begin, std::int64_t end) __attribute__((always_inline)) {
+    for (std::int64_t offset = begin; offset < end; offset += Vec<T>::size()) {
+      const Lanes<T> lanes{data, offset};
+      Rule::update(lanes, lanes.load(kGrad) * factor, values, branches, read, written);
+    }
+  };
+  // One core fetches more from memory when it reads in more places, so a long run is walked in two halves
+  // at once. They lie half a page out of phase, or they would compete for the same sets of the cache.
+  constexpr std::int64_t kLine = kCacheLine / sizeof(T), kPage = 4096 / sizeof(T);
+  const std::int64_t half = count < 8 * kPage ? 0 : count / (2 * kPage) * kPage - kPage / 2;
+  for (std::int64_t first = 0; first < half; first += kLine) {
+    for (const std::int64_t line : {first, half + first}) {
+#pragma GCC unroll 12
+      for (int i = 0; i < Rule::kStreams; ++i) {
+        if (read >> i & 1) prefetch(data[i] + line + 8 * kLine, 1);
+      }
+      step(line, line + kLine);
+    }
   }
+  step(2 * half, count);
 }
 
 template <class Half>

@@ -11,6 +11,7 @@
 
 #include "native/abi.h"
 #include "native/parallel.h"
+#include "native/prefetch.h"
 
 namespace scriptoptim::native {
 
@@ -66,11 +67,11 @@ inline void update_rows(const Kernel& kernel, const Coefficients& coefficients, 
     return table.data[stream] + row * width * size_of(table.type[stream]);
   };
   // Rows lie anywhere in a large table, so nearly every one misses the cache.
-  const auto prefetch = [&](const Entry& entry) {
+  constexpr std::int64_t kAhead = 4;
+  const auto prefetch_row = [&](const Entry& entry) {
     for (int stream = 0; stream < stream_count; ++stream) {
       if (!table.data[stream]) continue;
-      const std::int64_t bytes = std::min<std::int64_t>(width * size_of(table.type[stream]), 512);
-      for (std::int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(row_of(stream, entry) + at);
+      prefetch(row_of(stream, entry), std::min<std::int64_t>(width * size_of(table.type[stream]), 512));
     }
   };
   parallel_for(count, std::max<std::int64_t>(1, kGrain / width), [&](std::int64_t begin, std::int64_t end) {
@@ -79,7 +80,7 @@ inline void update_rows(const Kernel& kernel, const Coefficients& coefficients, 
     while (begin > 0 && begin < end && entries[begin].row == entries[begin - 1].row) ++begin;
     for (std::int64_t next = begin; begin < end; begin = next) {
       while (next < count && entries[next].row == entries[begin].row) ++next;
-      if (begin + 6 < end) prefetch(entries[begin + 6]);
+      if (begin + kAhead < end) prefetch_row(entries[begin + kAhead]);
       Streams row = table;
       for (int stream = 0; stream < stream_count; ++stream) {
         if (table.data[stream]) row.data[stream] = row_of(stream, entries[begin]);

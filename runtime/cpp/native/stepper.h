@@ -11,6 +11,7 @@
 
 #include "native/memory.h"
 #include "native/parallel.h"
+#include "native/prefetch.h"
 #include "native/rows.h"
 #include "native/store.h"
 
@@ -42,6 +43,7 @@ class Stepper : public torch::CustomClassHolder {
     items_.resize(grads.size());
     c10::List<std::int64_t> doubtful;
     for (std::size_t i = 0; i < grads.size(); ++i) {
+      prefetch_headers(i, grads);
       items_[i].count = 0;
       if (grads[i].isNone()) continue;
       const at::Tensor& grad = grads[i].toTensor();
@@ -126,6 +128,22 @@ class Stepper : public torch::CustomClassHolder {
     double before[kMaxScalars];
     double after[kMaxScalars];
   };
+
+  // A tensor's header points to its storage's, and with many tensors both miss the cache.
+  void prefetch_headers(std::size_t index, Gradients grads) const {
+    const auto for_tensors = [&](std::size_t i, auto visit) {
+      if (i >= grads.size() || grads[i].isNone()) return;
+      visit(*grads[i].toTensor().unsafeGetTensorImpl());
+      for (int stream = 0; stream < stream_count_; ++stream) {
+        const at::Tensor& tensor = store_.slots[i].tensors[stream];
+        if (tensor.defined()) visit(*tensor.unsafeGetTensorImpl());
+      }
+    };
+    for_tensors(index + 4, [](const c10::TensorImpl& tensor) { prefetch(&tensor, sizeof(tensor)); });
+    for_tensors(index + 2, [](const c10::TensorImpl& tensor) {
+      prefetch(tensor.unsafe_storage().unsafeGetStorageImpl(), 2 * kCacheLine);
+    });
+  }
 
   void start_runs() {
     runs_.clear();
