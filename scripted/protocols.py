@@ -71,8 +71,8 @@ class Schedule(Protocol):
 class Search(Protocol):
     """A rule that evaluates the loss several times in a step, and asks its host for each value."""
 
-    def begin(self) -> None:
-        """Forgets an unfinished step."""
+    def begin(self, undoable: bool) -> None:
+        """Forgets an unfinished step. Being able to `undo` the next costs a copy of the parameters."""
         pass
 
     def undo(self) -> None:

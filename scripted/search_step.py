@@ -33,7 +33,7 @@ def search_step(
         measured.append(grad)
     total = measure(store, kernels, measured)
     if first:
-        search.begin()
+        search.begin(store.recipe.skip_nonfinite)
     if skips(store, total):
         search.undo()
         return False

@@ -9,8 +9,12 @@ from scriptoptim.scripted.rules.wolfe import Point, WolfeSearch
 from scriptoptim.scripted.tensors import as_real, number, widened
 
 
-def _largest(vector: Tensor) -> float:
-    return float(vector.abs().max()) if vector.numel() > 0 else 0.0
+def _largest(vector: Tensor, scale: float = 1.0) -> float:
+    """max |scale vector|, in one pass and with no temporary."""
+    if vector.numel() == 0:
+        return 0.0
+    least, most = torch.aminmax(vector)
+    return abs(float(torch.maximum(-least, most) * scale))
 
 
 def _restore(params: list[Tensor], values: list[Tensor]) -> None:
@@ -24,7 +28,6 @@ class Iterations:
     def __init__(self, memory: Memory, params: list[Tensor], options: dict[str, float]) -> None:
         self.memory = memory
         self.params = params
-        self.start = [param.clone() for param in params]
         self.options = options
         self.count = 0
         self.evaluations = 0
@@ -50,7 +53,7 @@ class Iterations:
         memory, tolerance = self.memory, self.options["tolerance_change"]
         return self.count > 0 and (
             self.evaluations >= self.options["max_eval"]
-            or _largest(memory.direction * memory.length) <= tolerance
+            or _largest(memory.direction, memory.length) <= tolerance
             or abs(loss - memory.loss) < tolerance
         )
 
@@ -114,15 +117,22 @@ class LBFGS:
 
     def __init__(self) -> None:
         self.iterations = torch.jit.annotate(Iterations | None, None)
+        self.undoable = False
+        self.start: list[Tensor] = []
 
-    def begin(self) -> None:
-        self.iterations = None
+    def begin(self, undoable: bool) -> None:
+        self.undoable = undoable
+        self.forget()
 
     def undo(self) -> None:
         iterations = self.iterations
         if iterations is not None:
-            _restore(iterations.params, iterations.start)
+            _restore(iterations.params, self.start)
+        self.forget()
+
+    def forget(self) -> None:
         self.iterations = None
+        self.start = self.start[:0]
 
     def advance(
         self,
@@ -136,10 +146,12 @@ class LBFGS:
         iterations = self.iterations
         if iterations is None:
             iterations = Iterations(Memory(state, grad), [as_real(param) for param in params], options.copy())
+            if self.undoable:
+                self.start = [param.clone() for param in iterations.params]
         again: bool = iterations.tell(loss, grad)
         if again:
             self.iterations = iterations
         else:
             iterations.memory.write(state)
-            self.iterations = None
+            self.forget()
         return again

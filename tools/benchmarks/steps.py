@@ -40,7 +40,7 @@ def cases(quick: bool) -> Iterator[Case]:
         "tiny10k": ["Adam"],
         "sparse": ["Adagrad", "SparseAdam"],
         "dcgan": [*ELEMENTWISE, "Adafactor", "LBFGS"],
-        "gpt2": [*ELEMENTWISE, "Adafactor"],
+        "gpt2": [*ELEMENTWISE, "Adafactor", "LBFGS"],
     }
     if quick:
         table = {"mlp": ["Adam"], "tiny": ["Adam", "RMSprop"], "dcgan": ["Adam", "RMSprop"]}
