@@ -42,26 +42,22 @@ class Pack:
             self.spans.append(_span(column))
         self.grads = self.params[:0]
 
-    def take(self, grads: list[Tensor | None]) -> None:
-        taken: list[Tensor] = []
-        for index in self.indices:
-            grad = grads[index]
-            if grad is not None:
-                taken.append(grad)
-        self.grads = taken
+    def take(self, grads: list[Tensor | None]) -> bool:
+        """Whether the parameters are where they were, and their gradients all there, dense and valid.
 
-    def fits(self) -> bool:
-        """Whether the parameters are where they were, and the taken gradients all there, dense and valid.
-
-        Most of a step's time goes here, one instruction at a time; an early return would add several.
+        Most of a step's time goes here, one instruction at a time. A second loop or an early return would
+        add several.
         """
         dtype, device = self.flat.dtype, self.flat.device
-        good = 0
-        for grad, param, alias in zip(self.grads, self.params, self.aliases):
-            alike = grad.dtype == dtype and grad.layout == torch.strided and grad.device == device
-            if alike and grad.is_same_size(alias) and alias.is_set_to(param):
-                good += 1
-        return good == len(self.params)
+        taken: list[Tensor] = []
+        for index, param, alias in zip(self.indices, self.params, self.aliases):
+            grad = grads[index]
+            if grad is not None:
+                alike = grad.dtype == dtype and grad.layout == torch.strided and grad.device == device
+                if alike and grad.is_same_size(alias) and alias.is_set_to(param):
+                    taken.append(grad)
+        self.grads = taken
+        return len(taken) == len(self.params)
 
     def step(self, update: Update, bump_versions: bool) -> None:
         torch.cat(self.flat_aliases, out=self.flat)

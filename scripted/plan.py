@@ -16,17 +16,21 @@ class Cohort:
         assert layout is not None
         self.group = store.groups[indices[0]]
         self.keys = layout.keys
-        self.members = indices
         self.rows = torch.tensor(indices, dtype=torch.int64)
+        # Views of the store's scalars, made once: a small model's step is mostly such operators.
+        self.scalars = store.scalars[indices[0]]
+        self.repeated = self.scalars.expand(len(indices), -1)
+        self.columns = store.scalars.unbind(1)
         self.packs: list[Pack] = []
         self.loose: list[int] = []
 
     def is_uniform(self, store: Store) -> bool:
         """Step counts are live tensors, which a program or another process may have written."""
-        if len(self.members) == 1:
-            return True
-        rows = store.scalars.index_select(0, self.rows)
-        return torch.equal(rows, rows[0].expand_as(rows))
+        return len(self.rows) == 1 or torch.equal(store.scalars.index_select(0, self.rows), self.repeated)
+
+    def set_scalars(self, values: list[float]) -> None:
+        for column, value in zip(self.columns, values):
+            column.index_fill_(0, self.rows, value)
 
     def add(self, store: Store, run: list[int], scratch: dict[str, Tensor]) -> None:
         if len(run) < 4:

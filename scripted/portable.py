@@ -7,7 +7,7 @@ from scriptoptim.scripted.pack import Pack
 from scriptoptim.scripted.plan import Cohort, split
 from scriptoptim.scripted.protocols import Fused, Rule
 from scriptoptim.scripted.store import Store
-from scriptoptim.scripted.tensors import as_real, is_half, vector, widened
+from scriptoptim.scripted.tensors import as_real, is_half, widened
 from scriptoptim.scripted.update import Update
 
 
@@ -30,6 +30,13 @@ def _step_rows(update: Update, row: list[Tensor]) -> None:
             tensor.index_put_(places, columns[i][0])
 
 
+def _block_size(param: Tensor) -> int:
+    """Enough elements to pay for waking threads at each operator, and few enough for the last-level cache."""
+    if is_half(param):  # Every column gets a widened copy.
+        return 131072 if param.is_cpu else 1048576
+    return (2097152 if param.is_cpu else 4194304) // param.element_size()
+
+
 def _step_blocks(update: Update, row: list[Tensor], limit: int) -> None:
     """Cuts a large tensor, so that temporaries stay in cache and memory is crossed once."""
     if all([tensor.is_contiguous() for tensor in row]):
@@ -46,7 +53,7 @@ def _step_blocks(update: Update, row: list[Tensor], limit: int) -> None:
 def _step_loose(
     update: Update, store: Store, indices: list[int], grads: list[Tensor | None], bump: bool
 ) -> None:
-    limit = 131072 if store.params[indices[0]].is_cpu else 1048576
+    limit = _block_size(store.params[indices[0]])
     waiting: list[list[Tensor]] = []
     size = 0
     for index in indices:
@@ -105,11 +112,16 @@ def _sum_of_squares(tensors: list[Tensor]) -> float:
     return total
 
 
+def _in_inference_mode(store: Store) -> bool:
+    return store.scalars.new_empty([0]).is_inference()
+
+
 class Portable:
     """Keeps its batches from one step to the next, for as long as they hold."""
 
     def __init__(self) -> None:
         self.revision = -1
+        self.planned_in_inference_mode = False
         self.cohorts: list[Cohort] = []
         self.packs: list[Pack] = []
         # The parameters in no pack, those of them that had a gradient, and those whose gradient was sparse.
@@ -117,13 +129,16 @@ class Portable:
         self.loose: list[int] = []
         self.sparse: list[int] = []
 
+    def is_current(self, store: Store) -> bool:
+        """Tensors made in inference mode, as a plan's may be, cannot be written outside it."""
+        usable = not self.planned_in_inference_mode or _in_inference_mode(store)
+        return usable and self.revision == store.revision
+
     def screen(self, store: Store, grads: list[Tensor | None]) -> list[int]:
         """The gradients that it cannot vouch for."""
-        holds = self.revision == store.revision
+        holds = self.is_current(store)
         for pack in self.packs:
-            if holds:
-                pack.take(grads)
-                holds = pack.fits()
+            holds = holds and pack.take(grads)
         if holds:
             return _present(grads, self.unpacked)
         self.revision = -1
@@ -141,7 +156,7 @@ class Portable:
         return total
 
     def holds(self, store: Store, indices: list[int], sparse: list[int]) -> bool:
-        same = self.revision == store.revision and self.loose == indices and self.sparse == sparse
+        same = self.is_current(store) and self.loose == indices and self.sparse == sparse
         return same and all([cohort.is_uniform(store) for cohort in self.cohorts])
 
     def plan(self, store: Store, grads: list[Tensor | None], indices: list[int], packing: bool) -> None:
@@ -164,7 +179,7 @@ class Portable:
                 unpacked.append(index)
         self.cohorts, self.packs, self.unpacked = cohorts, packs, unpacked
         self.loose = _present(grads, unpacked) if packing else indices
-        self.revision = store.revision
+        self.revision, self.planned_in_inference_mode = store.revision, _in_inference_mode(store)
 
     def apply(
         self,
@@ -184,11 +199,11 @@ class Portable:
                 self.plan(store, grads, indices, screened)
                 self.sparse = sparse
             for cohort in self.cohorts:
-                scalars: list[float] = store.scalars[cohort.members[0]].tolist()
+                scalars: list[float] = cohort.scalars.tolist()
                 options = store.options[cohort.group]
                 update = Update(rule, fused, cohort.keys, options, store.traits.scalar_names, scalars, factor)
                 for pack in cohort.packs:
                     pack.step(update, bump_versions)
                 if len(cohort.loose) > 0:
                     _step_loose(update, store, cohort.loose, grads, bump_versions)
-                store.scalars[cohort.rows] = vector(update.scalars())
+                cohort.set_scalars(update.scalars())

@@ -7,6 +7,7 @@ import torch
 from reference import (
     DEVICES,
     HINTS,
+    PORTABLE_ONLY,
     RULES,
     Twins,
     assert_close,
@@ -23,7 +24,7 @@ from scriptoptim._optim import BUILT_IN
 STEPS = 22
 # The portable kernel packs small tensors, but only four or more that step together.
 SMALL = [(3, 4), (7,), (2, 3, 5), (67,), (1,), (), (5, 1), (16, 8)]
-# One that is stepped whole, and one that is cut into blocks and shared among threads.
+# One that is too large for a pack, and one that is shared among threads.
 LARGE = [(1001, 5), (44001, 3)]
 # Our own, held to values worked by hand in test_recipe.py.
 EXTRA = {"Adagrad": {"warmup_lr_multiplier", "warmup_num_iters", "coalesce_grad"}}
@@ -98,6 +99,14 @@ def test_groups_before_and_after_save_and_load(name, kernel, device):
             if key not in ("step", "mu_product", "eta", "mu"):
                 assert_close(state[f"state.{index}.{key}"], value, f"{key} {index}")
     assert described(module)["steps"] == 4 + STEPS
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", [name for name in RULES if name not in (*PORTABLE_ONLY, "SparseAdam")])
+def test_tensors_that_are_cut_into_blocks(name, device):
+    rows = 1601 if device == "cpu" else 3301  # A little over one block.
+    params = [torch.randn(rows, 331, device=device), torch.randn(rows, 333, device=device)[:, 1:-1]]
+    Twins(name, params, "portable", **cases(name)[-1]).run()
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -114,6 +114,8 @@ def test_add_param_group_mid_run(kernel, name):
     twins.copies.append(param.clone())
     twins.ours.add_param_group({"params": param, "lr": 0.5, "note": "late"})
     twins.theirs.add_param_group({"params": twins.copies[-1], "lr": 0.5})
+    if name == "Adagrad":  # torch 2.11 makes its state in the constructor only.
+        twins.theirs.state.update(torch.optim.Adagrad(twins.copies[-1:]).state)
     twins.run()
     assert [group["params"] for group in described(twins.ours.module)["groups"]] == [5, 1]
 
@@ -290,6 +292,19 @@ def test_built_in_inference_mode_and_stepped_outside(kernel):
     for _ in range(3):
         opt.step(grads=[torch.ones(3, 2)] * 5)
     assert opt.state[params[0]]["step"] == 3
+
+
+def test_some_steps_in_inference_mode(kernel):
+    twins = Twins("Adam", small(), kernel)
+    for inference in (False, True, True, False, True, False):
+        grads = twins.gradients()
+        twins.ours.module.bind(twins.ours.module.params())  # So that some plans are made in that mode.
+        with torch.inference_mode(inference):
+            twins.ours.step(grads=grads)
+        twins.ours.step(grads=grads)
+        for _ in range(2):
+            twins.step_theirs(grads)
+    twins.check()
 
 
 def test_another_default_device(kernel):

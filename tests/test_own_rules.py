@@ -211,7 +211,7 @@ def test_a_rule_that_is_not_elementwise_runs_portable_and_says_why(update, reaso
     monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
     rule = define(*update)
     # Packing the small ones or cutting the large one would change their maxima.
-    grads = [torch.rand(size) + 0.1 for size in (3, 3, 3, 3, 3, 140_000)]
+    grads = [torch.rand(size) + 0.1 for size in (3, 3, 3, 3, 3, 560_000)]
     params = [torch.zeros_like(grad) for grad in grads]
     opt = rule(params)
     assert opt.kernel == "portable"

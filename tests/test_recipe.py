@@ -57,7 +57,7 @@ def clipped(grads, limit):
 
 @pytest.mark.parametrize("limit", [0.5, 1e4])
 def test_clipping_is_clip_grad_norm_over_all_groups(kernel, limit):
-    first = [torch.randn(5) for _ in range(4)] + [torch.randn(3, 4).t(), torch.randn(140_000)]
+    first = [torch.randn(5) for _ in range(4)] + [torch.randn(3, 4).t(), torch.randn(560_000)]
     second = [torch.randn(6, 2), torch.randn(4).double(), torch.randn(3, dtype=torch.complex64)]
     groups = [{"params": first, "momentum": 0.9, "weight_decay": 0.01}, {"params": second, "maximize": True}]
     twins = Twins("SGD", groups, kernel, own={"max_grad_norm": limit}, lr=0.5)
@@ -145,7 +145,7 @@ def through_state_dict(opt, kernel):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("resume", [through_state_dict, reloaded, lambda opt, _: copy.deepcopy(opt).module])
 def test_master_weights_follow_float32(kernel, dtype, resume):
-    params = [torch.randn(size).to(dtype) for size in (3, 3, 3, 3, 300, 140_000)] + [torch.randn(3)]
+    params = [torch.randn(size).to(dtype) for size in (3, 3, 3, 3, 300, 560_000)] + [torch.randn(3)]
     twins = Twins("Adam", params, kernel, own={"master_weights": True})
     module = twins.ours.module
     for step in range(6):

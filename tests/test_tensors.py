@@ -228,7 +228,7 @@ def test_converting_the_model(kernel):
 
 
 def test_a_step_between_forward_and_backward_is_autograds_usual_error(kernel, module_of):
-    params = [torch.ones(size, requires_grad=True) for size in (3, 3, 3, 3, 5000, 140_000, (4, 2))]
+    params = [torch.ones(size, requires_grad=True) for size in (3, 3, 3, 3, 5000, 560_000, (4, 2))]
     params.append(torch.ones(3, dtype=torch.bfloat16, requires_grad=True))
     module = module_of(so.Adagrad(params, kernel=kernel))
     grads = [torch.ones_like(param) for param in params]

@@ -9,10 +9,7 @@ from scriptoptim._optim.arguments import arguments, not_negative, require
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.entries import TensorsOnly
 from scriptoptim._optim.options import Codec, Group
-from scriptoptim.scripted.rules import (
-    adafactor,
-    muon,
-)
+from scriptoptim.scripted.rules import adafactor, muon
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
