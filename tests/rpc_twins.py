@@ -92,10 +92,11 @@ def dense(unused=()):
 
 def sparse(unused=()):
     rows = torch.tensor([[2, 0, 2]])
-    return [
-        grad if grad is None else torch.sparse_coo_tensor(rows, grad[:3], grad.shape, check_invariants=True)
-        for grad in dense(unused)
-    ]
+    with torch.sparse.check_sparse_tensor_invariants():
+        return [
+            grad if grad is None else torch.sparse_coo_tensor(rows, grad[:3], grad.shape)
+            for grad in dense(unused)
+        ]
 
 
 def step_locally(reference, grads, clip=None):

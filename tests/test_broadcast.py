@@ -93,7 +93,10 @@ def test_leaves_views_and_repeats(ranks, buffer_size):
 
 def sparse_tensors(seed):
     dense = noise(seed, 4, 6) * (noise(seed + 5, 4, 6) > seed / 2)
-    repeats = torch.sparse_coo_tensor([[1, 1, seed]], noise(seed, 3, 6), (4, 6), check_invariants=True)
+    # torch 2.11 gives one warning a process for the public constructor, and it must not be spent here.
+    repeats = torch.ops.aten._sparse_coo_tensor_unsafe(
+        torch.tensor([[1, 1, seed]]), noise(seed, 3, 6), (4, 6)
+    )
     return [
         dense.to_sparse(),
         dense.to_sparse(1 + seed).requires_grad_(),

@@ -73,22 +73,17 @@ def _send_sparse(tensor: Tensor, src: int, group: dist.ProcessGroup, buffer_size
     broadcast_coalesced(parts, src, group, buffer_size)
     if not receiving:
         return
+    # The public constructors come to these, but in torch 2.11 warn even with check_invariants=False.
+    aten, like = torch.ops.aten, {"dtype": tensor.dtype, "layout": tensor.layout, "device": tensor.device}
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if tensor.is_sparse:
-            indices, values = parts
+            received = aten._sparse_coo_tensor_unsafe(*parts, tensor.shape, is_coalesced=outline[1], **like)
             # Emptied first, as a tensor with entries cannot change its number of sparse dimensions.
-            tensor.sparse_resize_and_clear_(tensor.shape, len(indices), values.dim() - 1)
-            tensor.copy_(
-                torch.sparse_coo_tensor(
-                    indices, values, tensor.shape, check_invariants=False, is_coalesced=outline[1]
-                )
-            )
+            tensor.sparse_resize_and_clear_(tensor.shape, received.sparse_dim(), received.dense_dim())
         else:
-            compressed, plain, values = parts
-            received = torch.sparse_compressed_tensor(
-                compressed, plain, values, tensor.shape, layout=tensor.layout, check_invariants=False
-            )
-            tensor.resize_as_sparse_(received).copy_(received)
+            received = aten._sparse_compressed_tensor_unsafe(*parts, tensor.shape, **like)
+            tensor.resize_as_sparse_(received)
+        tensor.copy_(received)
 
 
 def _parts(tensor: Tensor) -> list[Tensor]:
