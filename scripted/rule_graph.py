@@ -1,3 +1,5 @@
+"""The module that shows a rule's graph to the hosts."""
+
 from torch import nn
 
 from scriptoptim.scripted.batch import Batch

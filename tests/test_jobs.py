@@ -15,11 +15,6 @@ from scriptoptim.scripted import jit
 OPTIONS = {"lr": 0.05, "momentum": 0.9}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "job.pt"

@@ -78,8 +78,8 @@ def test_views_odd_shapes_and_mixed_dtypes(name, kernel, module_of):
         (table[:, 2], lambda: torch.randn(9)),
         (torch.randn(5, 7), lambda: torch.randn(7, 5).t()),
         (torch.randn(5, 7), lambda: torch.randn(7).expand(5, 7)),
-        (torch.randn(400, 400), lambda: torch.randn(400, 400).t()),
-        (torch.randn(400, 800)[:, ::2], lambda: torch.randn(()).expand(400, 400)),
+        (torch.randn(750, 750), lambda: torch.randn(750, 750).t()),
+        (torch.randn(750, 1500)[:, ::2], lambda: torch.randn(()).expand(750, 750)),
         (torch.randn(image).to(memory_format=torch.channels_last), lambda: torch.randn(image)),
         (torch.randn(image), lambda: torch.randn(image).to(memory_format=torch.channels_last)),
         (

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from scriptoptim._optim.entries import Entries
 from scriptoptim._optim.options import Codec, Group, is_mutable, same
+from scriptoptim._optim.overlap import tied_params
 from scriptoptim._optim.watched import Entry, Flag, State
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.batch import Traits
@@ -21,28 +22,6 @@ from scriptoptim.scripted.tensors import is_small
 
 def _identical(a: Any, b: Any) -> bool:
     return len(a) == len(b) and all(map(is_, a, b))
-
-
-def _tied(params: list[Tensor]) -> list[bool]:
-    """Which parameters may share memory with another."""
-    spans = []
-    for index, param in enumerate(params):
-        if (
-            type(param.data) is Tensor
-            and param.layout == torch.strided
-            and param.numel()
-            and not param.is_meta
-        ):
-            last = sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))
-            spans.append((param.data_ptr(), param.data_ptr() + (last + 1) * param.element_size(), index))
-    tied = [False] * len(params)
-    reach, owner = 0, 0
-    for start, end, index in sorted(spans):
-        if start < reach:
-            tied[index] = tied[owner] = True
-        if end > reach:
-            reach, owner = end, index
-    return tied
 
 
 def _names(group: Group) -> list[str]:
@@ -168,7 +147,7 @@ class Mirror:
                 self.seen.append(_Seen({"params": []}, options[index]))
         names = [name for group in groups for name in _names(group)]
         numbers = [index for index, group in enumerate(groups) for _ in group["params"]]
-        self.engine._set_params(params, numbers, names, _tied(params), len(groups))
+        self.engine._set_params(params, numbers, names, tied_params(params), len(groups))
         self.params, self.shown = params, [{} for _ in params]
         self.seen = [_Seen(group, seen.options) for group, seen in zip(groups, self.seen, strict=False)]
         self.flag.raised = True
