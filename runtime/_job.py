@@ -3,15 +3,18 @@
 import contextlib
 import functools
 import json
+import linecache
 import re
 import sys
 import typing
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from scriptoptim._native.toolchain import TORCH
 from scriptoptim._source import define, rewrite
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.job import Job
@@ -39,16 +42,24 @@ class Criterion(Module):
 _NAMES = {**vars(typing), "Tensor": Tensor, "Device": torch.device, "NoneType": None, "Module": nn.Module}
 
 
+def _place(error: Exception) -> str:
+    """The line where the compiler stopped or, if that is torch's, the user's own that led it there."""
+    places = re.findall(r'File "([^<"]+)", line (\d+)', str(error))
+    own = [place for place in places if not Path(place[0]).is_relative_to(TORCH)]
+    if not places:
+        return ""
+    file, line = (own or places)[0]
+    return f" ({file}, line {line}: {linecache.getline(file, int(line)).strip()})"
+
+
 @contextlib.contextmanager
 def _compiling(what: str, advice: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         reason = next((line for line in str(error).splitlines() if line.strip()), type(error).__name__)
-        place = re.search(r'File "([^<"]+)", line (\d+)', str(error))
-        where = f" ({place[1]}, line {place[2]})" if place else ""
         raise TypeError(
-            f"the {what} does not compile to TorchScript: {reason.strip(' :.')}{where}. {advice}"
+            f"the {what} does not compile to TorchScript: {reason.strip(' :.')}{_place(error)}. {advice}"
         ) from error
 
 
