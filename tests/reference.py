@@ -14,6 +14,8 @@ from scriptoptim._optim import BUILT_IN
 KERNELS = ["portable", "native"]
 PORTABLE_ONLY = {"Adafactor", "Muon", "LBFGS"}
 HINTS = {"foreach", "fused", "capturable", "differentiable"}
+# torch 2.16's warning when it rounds NAdam's and ASGD's float64 scalars to the parameter's dtype.
+CASTS_OUR_SCALARS = "Optimizer.load_state_dict currently casts"
 DEVICES = [
     "cpu",
     pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),

@@ -5,7 +5,17 @@ import io
 
 import pytest
 import torch
-from reference import KERNELS, RULES, Twins, assert_same, cases, exact_scalars, kernels_of, plain_loop
+from reference import (
+    CASTS_OUR_SCALARS,
+    KERNELS,
+    RULES,
+    Twins,
+    assert_same,
+    cases,
+    exact_scalars,
+    kernels_of,
+    plain_loop,
+)
 
 import scriptoptim as so
 
@@ -22,6 +32,7 @@ def through_file(state_dict):
         return torch.load(file, weights_only=True)
 
 
+@pytest.mark.filterwarnings(f"ignore:{CASTS_OUR_SCALARS}")
 @pytest.mark.parametrize("name", RULES)
 def test_both_directions(name):
     kernel = kernels_of(name)[-1]

@@ -28,6 +28,10 @@ SMALL = [(3, 4), (7,), (2, 3, 5), (67,), (1,), (), (5, 1), (16, 8)]
 LARGE = [(1001, 5), (44001, 3)]
 # Our own, held to values worked by hand in test_recipe.py.
 EXTRA = {"Adagrad": {"warmup_lr_multiplier", "warmup_num_iters", "coalesce_grad"}}
+if "maximize" not in inspect.signature(torch.optim.LBFGS).parameters:
+    EXTRA["LBFGS"] = {"maximize"}
+# torch 2.16 refuses some values of these that 2.13 takes. Programs that pass them to us keep working.
+NARROWED = {"SGD": {"dampening"}, "RMSprop": {"alpha"}, "Rprop": {"step_sizes"}, "ASGD": {"lambd", "alpha"}}
 
 
 def make_params(name, shapes, device="cpu", dtypes=(torch.float32, torch.float64)):
@@ -145,6 +149,7 @@ def test_signature_and_defaults_are_torchs(name):
 def test_every_option_has_a_case(name):
     options = signature(BUILT_IN[name])
     tried = {key for case in cases(name) for key, value in case.items() if value != options[key][1]}
+    tried |= {"maximize"} if name == "LBFGS" else set()  # In test_lbfgs.py, since older torches lack it.
     assert options.keys() - tried - HINTS - EXTRA.get(name, set()) == {"params"}
 
 
@@ -190,7 +195,8 @@ def test_refuses_what_torch_refuses_with_the_same_type(name):
     for params, options in trials:
         wanted = outcome(lambda: plain_loop(name, params(), **options))  # noqa: B023
         found = outcome(lambda: BUILT_IN[name](params(), kernel="portable", **options))  # noqa: B023
-        assert found is wanted, options or params()
+        narrowed = torch.__version__ >= "2.14" and options.keys() & NARROWED.get(name, set())
+        assert found is wanted or (narrowed and found is None), options or params()
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from reference import CASTS_OUR_SCALARS
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -139,7 +140,9 @@ def under_fsdp(rank, kernel, device="cpu"):
         states = copy.deepcopy([ours.state_dict(), theirs.state_dict()])
         ours = getattr(so, name)(model.parameters(), kernel=kernel)
         ours.load_state_dict(states[1])
-        theirs.load_state_dict(states[0])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", CASTS_OUR_SCALARS)
+            theirs.load_state_dict(states[0])
         torch.testing.assert_close(fit(model, ours), fit(reference, theirs))
 
 

@@ -79,6 +79,8 @@ class LBFGS(Optimizer):
         tolerance_change: float = 1e-9,
         history_size: int = 100,
         line_search_fn: str | None = None,
+        *,
+        maximize: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
         defaults = arguments(locals())

@@ -143,6 +143,8 @@ class LBFGS:
         options: dict[str, float],
     ) -> bool:
         grad = torch.cat([widened(as_real(grad)).reshape(-1) for grad in grads])
+        if options.get("maximize", 0.0) != 0.0:  # An optimizer from an older pickle lacks the option.
+            loss, grad = -loss, grad.neg_()
         iterations = self.iterations
         if iterations is None:
             iterations = Iterations(Memory(state, grad), [as_real(param) for param in params], options.copy())
