@@ -178,7 +178,7 @@ def _race(case: Case, device: str, compiled: bool, thread_counts: list[int]) -> 
             torch.set_num_threads(threads)
             if "compiled" in calls:  # It traces again for each thread count.
                 calls["compiled"]()
-        yield from _rows(case, medians(calls, 5 if case.workload == "gpt2" else 9), moved, device)
+        yield from _rows(case, medians(calls, 9 if case.workload == "gpt2" else 17), moved, device)
 
 
 def run(
