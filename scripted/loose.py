@@ -27,9 +27,10 @@ def _step_rows(update: Update, row: list[Tensor]) -> None:
             tensor.index_put_(places, columns[i][0])
 
 
-def _block_size(param: Tensor) -> int:
+def _block_size(update: Update, param: Tensor) -> int:
     """Enough elements to pay for waking threads at each operator, and few enough for the last-level cache."""
-    if is_half(param):  # Every column gets a widened copy.
+    # A half has a widened copy of every column. A fused operator reads its scaled gradients back at once.
+    if is_half(param) or (update.fused is not None and update.factor != 1.0):
         return 131072 if param.is_cpu else 1048576
     return (2097152 if param.is_cpu else 4194304) // param.element_size()
 
@@ -50,7 +51,7 @@ def _step_blocks(update: Update, row: list[Tensor], limit: int) -> None:
 def step_loose(
     update: Update, store: Store, indices: list[int], grads: list[Tensor | None], bump: bool
 ) -> None:
-    limit = _block_size(store.params[indices[0]])
+    limit = _block_size(update, store.params[indices[0]])
     waiting: list[list[Tensor]] = []
     size = 0
     for index in indices:
