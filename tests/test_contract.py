@@ -30,8 +30,13 @@ LARGE = [(1001, 5), (44001, 3)]
 EXTRA = {"Adagrad": {"warmup_lr_multiplier", "warmup_num_iters", "coalesce_grad"}}
 if "maximize" not in inspect.signature(torch.optim.LBFGS).parameters:
     EXTRA["LBFGS"] = {"maximize"}
-# torch 2.16 refuses some values of these that 2.13 takes. Programs that pass them to us keep working.
-NARROWED = {"SGD": {"dampening"}, "RMSprop": {"alpha"}, "Rprop": {"step_sizes"}, "ASGD": {"lambd", "alpha"}}
+# torch 2.16 refuses these, which 2.13 takes. Programs that pass them to us keep working.
+STILL_TAKEN = {
+    "SGD": [{"dampening": -1.0}, {"dampening": 2.0}],
+    "RMSprop": [{"alpha": 2.0}],
+    "Rprop": [{"step_sizes": sizes} for sizes in [(-1.0, 50), (1e-6, -1.0), (1e-6, 0.0)]],
+    "ASGD": [{"lambd": -1.0}, {"alpha": -1.0}],
+}
 
 
 def make_params(name, shapes, device="cpu", dtypes=(torch.float32, torch.float64)):
@@ -195,8 +200,7 @@ def test_refuses_what_torch_refuses_with_the_same_type(name):
     for params, options in trials:
         wanted = outcome(lambda: plain_loop(name, params(), **options))  # noqa: B023
         found = outcome(lambda: BUILT_IN[name](params(), kernel="portable", **options))  # noqa: B023
-        narrowed = torch.__version__ >= "2.14" and options.keys() & NARROWED.get(name, set())
-        assert found is wanted or (narrowed and found is None), options or params()
+        assert found is (None if options in STILL_TAKEN.get(name, []) else wanted), options or params()
 
 
 @pytest.mark.parametrize("name", RULES)

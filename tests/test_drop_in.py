@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from reference import KERNELS, Twins, assert_close, assert_same, described
+from reference import KERNELS, Twins, assert_close, assert_same, described, reloaded
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -305,6 +305,14 @@ def test_some_steps_in_inference_mode(kernel):
         for _ in range(2):
             twins.step_theirs(grads)
     twins.check()
+
+    module = reloaded(twins.ours, kernel)
+    for inference in (True, False, True, False):
+        twins.step_theirs(grads := twins.gradients())
+        with torch.inference_mode(inference):
+            module.step(grads)
+    for param, wanted in zip(module.params(), twins.copies, strict=True):
+        assert_close(param, wanted)
 
 
 def test_another_default_device(kernel):

@@ -28,6 +28,10 @@ def shallow(x):
     return 1e-3 * (1 + (x - 300).square()).sqrt().sum()
 
 
+def negated_mse(output, target):
+    return -nn.functional.mse_loss(output, target)
+
+
 def start(dtype=torch.float64):
     return [torch.randn(6, dtype=dtype, generator=torch.Generator().manual_seed(0))]
 
@@ -238,14 +242,16 @@ def test_a_closure_that_raises_leaves_the_state_as_it_was():
 
 @both_searches
 @pytest.mark.parametrize("load", [jit.load, so.load])
-def test_a_job_equals_torch_across_save_and_load(search, load, tmp_path):
+@pytest.mark.parametrize("maximize", [False, True])
+def test_a_job_equals_torch_across_save_and_load(search, load, maximize, tmp_path):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)).double()
     model[0].bias.requires_grad_(False)
     x, y = torch.randn(20, 3).double(), torch.randn(20, 1).double()
     options = {"lr": 0.5, "max_iter": 4, "history_size": 5, "line_search_fn": search}
     path = tmp_path / "job.pt"
-    so.save(so.LBFGS(model.parameters(), **options), path, model=model, loss=nn.MSELoss())
+    criterion, sign = (negated_mse, -1) if maximize else (nn.MSELoss(), 1)
+    so.save(so.LBFGS(model.parameters(), **options, maximize=maximize), path, model=model, loss=criterion)
     reference = torch.optim.LBFGS(model.parameters(), **options)
 
     def closure():
@@ -257,7 +263,7 @@ def test_a_job_equals_torch_across_save_and_load(search, load, tmp_path):
     for _ in range(2):
         job = load(path)
         for _ in range(3):
-            torch.testing.assert_close(job.train_step([x, y]), reference.step(closure))
+            torch.testing.assert_close(sign * job.train_step([x, y]), reference.step(closure))
             job.set_state(job.get_state())
         so.save(job, path)
     torch.testing.assert_close(job.params(), list(model.parameters()))

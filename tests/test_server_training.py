@@ -249,7 +249,8 @@ class TestForward:
 
     def test_errors_leave_the_connection_usable(self, served):
         with connect(served) as cluster:
-            with pytest.raises(RuntimeError, match=rf"^the server at {served}: .*mat1 and mat2 shapes.*$"):
+            one_line = rf"^the server at {served}: (addmm: )?mat1 and mat2 shapes[^\n]*$"
+            with pytest.raises(RuntimeError, match=one_line):
                 cluster[0].forward(torch.ones(1, 5), {"shift": torch.ones(1)})
             with pytest.raises(RuntimeError, match="missing value for argument 'extra'"):
                 cluster[0].forward(torch.ones(1, 3))
