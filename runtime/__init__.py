@@ -4,6 +4,8 @@ from scriptoptim import schedules
 from scriptoptim._artifact import load, save
 from scriptoptim._optim import (
     ASGD,
+    LAMB,
+    LARS,
     LBFGS,
     SGD,
     Adadelta,
@@ -12,22 +14,32 @@ from scriptoptim._optim import (
     Adam,
     Adamax,
     AdamW,
+    AdEMAMix,
+    Lion,
     Muon,
     NAdam,
     Optimizer,
+    Prodigy,
     RAdam,
     RMSprop,
+    RowWiseAdagrad,
     Rprop,
+    ScheduleFreeAdamW,
     SparseAdam,
+    StableAdamW,
 )
 from scriptoptim._optim import BUILT_IN as _BUILT_IN
+from scriptoptim._optim.combined import combine
 from scriptoptim._optim.own import rule
 from scriptoptim.scripted.batch import Batch
 
 __all__ = [
     "ASGD",
+    "LAMB",
+    "LARS",
     "LBFGS",
     "SGD",
+    "AdEMAMix",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -35,13 +47,19 @@ __all__ = [
     "AdamW",
     "Adamax",
     "Batch",
+    "Lion",
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
     "RMSprop",
+    "RowWiseAdagrad",
     "Rprop",
+    "ScheduleFreeAdamW",
     "SparseAdam",
+    "StableAdamW",
+    "combine",
     "load",
     "rule",
     "save",

@@ -1,17 +1,27 @@
 """Saves and loads artifacts."""
 
+import io
 import os
-import secrets
 import shutil
+import tempfile
+import warnings
 import zipfile
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
-from scriptoptim._job import make_job
+from scriptoptim import _forks
+from scriptoptim._combination import attach_mutex, parts_of
+from scriptoptim._files.archive import check_loadable, damaged_record
+from scriptoptim._files.atomic import replacing
+from scriptoptim._files.omissions import omissions
+from scriptoptim._files.stream import write_module
+from scriptoptim._job import check_whole, make_job
 from scriptoptim._native import kernels
+from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._optim.base import Optimizer
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.engine import FORMAT
@@ -31,32 +41,32 @@ def engine_of(module: jit.ScriptModule) -> jit.ScriptModule:
     return engine
 
 
+def _write_checked(module: jit.ScriptModule, file: IO[bytes]) -> None:
+    engine = engine_of(module)
+    state = tree_leaves([part._get_tensors() for part in parts_of(engine)])
+    tensors = {*engine.params(), *state, *module.parameters(), *module.buffers(), *module.host_state.values()}
+    write_module(module, list(tensors), file)
+    check_loadable(file)
+
+
+def _write_to_stream(module: jit.ScriptModule, stream: IO[bytes]) -> None:
+    """The stream gets nothing unless the file is good."""
+    with tempfile.TemporaryFile() as file:
+        _write_checked(module, file)
+        file.seek(0)
+        shutil.copyfileobj(file, stream)
+
+
 def _write(module: jit.ScriptModule, path: Path) -> None:
     if path.exists() and not path.is_file():  # Renaming would replace a pipe or a device with a file.
-        path.write_bytes(module.save_to_buffer())
+        with open(path, "wb") as stream:
+            _write_to_stream(module, stream)
         return
-    path = Path(os.path.realpath(path))
-    partial = path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
     try:
-        # torch's own writer reports a full disk obscurely, and may abort the process over it.
-        with open(partial, "xb") as file:
-            file.write(module.save_to_buffer())
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, partial)
-        partial.replace(path)
+        with replacing(path) as file:
+            _write_checked(module, file)
     except OSError as error:
         raise OSError(error.errno, f"cannot save the artifact: {error.strerror}", str(path)) from None
-    finally:
-        if partial.exists():
-            partial.unlink()
-    if os.name == "posix":
-        folder = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def save(
@@ -76,26 +86,45 @@ def save(
         module = make_job(engine_of(module), model, loss)
     elif loss is not None:
         raise ValueError("a loss needs a model: pass model= too")
+    elif engine_of(module) is not module:
+        check_whole(module)
+    if isinstance(source, Optimizer) and (lacking := omissions(source)):
+        warnings.warn(
+            f"an artifact holds no Python, so this one lacks {'; and '.join(lacking)}", stacklevel=2
+        )
     if isinstance(path, str | os.PathLike):
         _write(module, Path(path))
     else:
-        path.write(module.save_to_buffer())
+        _write_to_stream(module, path)
+    if isinstance(source, Optimizer):
+        source._sync()  # Lets go of the parameters, if torch is set to swap them.
+
+
+def _verify(file: str | IO[bytes], name: str) -> None:
+    try:
+        record = damaged_record(file)
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
+        raise ValueError(f"cannot load {name}: it is cut short, or not a PyTorch file") from None
+    if record is not None:
+        raise ValueError(f"cannot load {name}: it is damaged: its record {record} fails its checksum")
 
 
 def _read(path: File, map_location: Any) -> jit.ScriptModule:
     if isinstance(path, str | os.PathLike):
         path = name = os.fspath(path)
-        open(path, "rb").close()  # For the usual OSError.
+        _verify(path, name)
     else:
         name = getattr(path, "name", "the file")
+        # torch reads a stream to its end anyway, and it may not be seekable.
+        path = io.BytesIO(path.read())
+        _verify(path, name)
+        path.seek(0)
     if map_location is not None:
         torch.empty(0, device=map_location)
     try:
         module: jit.ScriptModule = jit.load(path, map_location=map_location)
     except (RuntimeError, UnicodeDecodeError) as error:
-        if not zipfile.is_zipfile(path):
-            cause = "it is cut short, or not a PyTorch file"
-        elif "constants.pkl" in str(error):
+        if "constants.pkl" in str(error):
             cause = "torch.save wrote it, and an artifact comes from scriptoptim.save"
         else:
             cause = str(error).strip().splitlines()[0]
@@ -110,6 +139,20 @@ def _read(path: File, map_location: Any) -> jit.ScriptModule:
     return module
 
 
+def _attach(parts: list[Any], kernel: str) -> None:
+    """Asking for "native" lets a part whose rule has no such kernel stay portable, if another has one."""
+    lacking = []
+    for part in parts:
+        try:
+            kernels.attach(part, part.params(), kernel, announce=False)
+        except BuildError as error:
+            if not isinstance(error.__context__, NoKernel):
+                raise
+            lacking.append(error)
+    if len(lacking) == len(parts):
+        raise lacking[0]
+
+
 @torch.inference_mode(False)  # Tensors made in inference mode could not be stepped outside it.
 def load(
     path: File, kernel: str = "auto", map_location: str | torch.device | None = None
@@ -117,5 +160,13 @@ def load(
     """Loads an artifact and attaches the native kernel. An artifact is code: load only those you trust."""
     kernels.requested(kernel)
     module = _read(path, map_location)
-    kernels.attach(engine_of(module), module.params(), kernel, announce=False)
+    engine = engine_of(module)
+    parts = parts_of(engine)
+    _attach(parts, kernel)
+    if engine.format > 1:
+        for part in parts:
+            _forks.guard(part)
+    if parts[0] is not engine:
+        attach_mutex(engine)
+        _forks.guard(engine, outer=True)
     return module

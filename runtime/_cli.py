@@ -4,17 +4,18 @@ import argparse
 import json
 import logging
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from scriptoptim._artifact import engine_of, load
+from scriptoptim._combination import parts_of
 from scriptoptim._native import kernels
-from scriptoptim._native.toolchain import BuildError
+from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._optim import BUILT_IN
-from scriptoptim._runner import build, bundle, summary
+from scriptoptim._runner import build, bundle, shipping, summary
+from scriptoptim._sdk.folder import write_sdk
+from scriptoptim._sdk.makers import engines
 
 _log = logging.getLogger("scriptoptim")
 
@@ -33,18 +34,23 @@ def _open(path: Path) -> Any:
 
 
 def _built_in_modules() -> dict[str, Any]:
-    faces: Mapping[str, Callable[..., Any]] = BUILT_IN
-    # A matrix, which every rule takes. The kernel does not depend on the parameters or the options.
-    return {name: face([torch.zeros(2, 2)], kernel="portable").module for name, face in faces.items()}
+    return {name: engine for face in BUILT_IN.values() for name, engine in engines(face)}
+
+
+def _engines(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for name, module in modules.items():
+        parts = parts_of(engine_of(module))
+        for place, part in enumerate(parts):
+            yield (name if len(parts) == 1 else f"{name}, part {place}"), part
 
 
 def _build_kernels(modules: dict[str, Any]) -> list[Path]:
     built = []
-    for name, module in modules.items():
+    for name, engine in _engines(modules):
         try:
-            built.append(kernels.build_kernel(engine_of(module)))
-            _log.info("%s: native kernel", name)
-        except kernels.NotElementwise as error:
+            built.append(kernels.build_kernel(engine))
+            _log.info("%s: native kernel: loaded and tried, for %s", name, built[-1].stem.rpartition("-")[2])
+        except NoKernel as error:
             _log.info("%s: stays portable: %s", name, error)
     return built
 
@@ -52,15 +58,23 @@ def _build_kernels(modules: dict[str, Any]) -> list[Path]:
 def _build(arguments: argparse.Namespace) -> None:
     artifacts = list(dict.fromkeys(arguments.artifacts))
     modules = {str(path): _open(path) for path in artifacts}
-    if arguments.bundle is not None:
-        try:
-            bundle.check_bundle(arguments.bundle, artifacts)
-        except ValueError as error:
-            raise _InputError(error) from None
+    folder = arguments.bundle or arguments.sdk
+    if arguments.gpu and folder is None:
+        raise _InputError("--gpu says what a bundle or an SDK holds: pass --bundle DIR or --sdk DIR too")
+    try:
+        if folder is not None:
+            shipping.check_folder(folder, arguments.gpu)
+        if arguments.bundle is not None:
+            bundle.check_names(artifacts)
+    except ValueError as error:
+        raise _InputError(error) from None
+    if arguments.sdk is not None:
+        print(write_sdk(folder, dict(_engines(modules)), arguments.gpu))
+        return
     runner = build.build_runner()
     build.build_package()
     built = _build_kernels(modules or _built_in_modules())
-    print(runner if arguments.bundle is None else bundle.write_bundle(arguments.bundle, artifacts, built))
+    print(runner if folder is None else bundle.write_bundle(folder, artifacts, built, arguments.gpu))
 
 
 def _inspect(arguments: argparse.Namespace) -> None:
@@ -84,12 +98,20 @@ def _parser() -> argparse.ArgumentParser:
         metavar="ARTIFACT",
         help="whose kernels to build (default: every rule's)",
     )
-    command.add_argument(
+    folder = command.add_mutually_exclusive_group()
+    folder.add_argument(
         "--bundle",
         type=Path,
         metavar="DIR",
         help="also gather it all in a new folder that runs with no Python",
     )
+    folder.add_argument(
+        "--sdk",
+        type=Path,
+        metavar="DIR",
+        help="instead, make a new folder with which C and C++ make any built-in optimizer",
+    )
+    command.add_argument("--gpu", action="store_true", help="put torch's GPU libraries into that folder too")
 
     about = "show an artifact's rule, options, schedule, steps and sizes"
     command = commands.add_parser("inspect", help=about, description=about)

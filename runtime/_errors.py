@@ -1,9 +1,7 @@
 """Turns an exception raised in script back into the plain one."""
 
 import builtins
-import contextlib
 import re
-from collections.abc import Iterator
 
 from scriptoptim.scripted import jit
 
@@ -17,9 +15,12 @@ def plain(error: Exception) -> Exception:
     return kind(message.strip())
 
 
-@contextlib.contextmanager
-def plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except jit.Error as error:
-        raise plain(error) from None
+class plain_errors:
+    """Raises `plain` of what a script raises inside it."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, jit.Error):
+            raise plain(error) from None

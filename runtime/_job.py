@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import linecache
 import re
 import sys
@@ -14,8 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scriptoptim._facts import facts_of
 from scriptoptim._native.toolchain import TORCH
 from scriptoptim._source import define, rewrite
+from scriptoptim._weight_names import weight_names
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.job import Job
 
@@ -158,6 +159,24 @@ def _job_class(schema: torch.FunctionSchema, has_criterion: bool) -> type[Job]:
     return _job_classes[key]
 
 
+def _first_stray(engine: Any, names: list[str], *owners: nn.Module) -> str | None:
+    """The label of a parameter of the engine that none of `owners` has."""
+    owned = {param for owner in owners for param in owner.parameters()}
+    for index, (param, name) in enumerate(zip(engine.params(), names, strict=True)):
+        if param not in owned:
+            return f"the optimizer's parameter {index}{f' ({name})' if name else ''}"
+    return None
+
+
+def check_whole(job: Any) -> None:
+    """Refuses a job whose model would be saved without the training that its optimizer has done."""
+    if stray := _first_stray(job.engine, facts_of(job.engine).names, job.model, job.criterion):
+        raise ValueError(
+            f"{stray} is not that of the job's model, as after bind(), a copy or a conversion: pass model= "
+            "and loss= for the model that it steps, or bind() the job to its own model's parameters"
+        )
+
+
 def make_job(engine: Any, model: nn.Module, loss: Any) -> jit.ScriptModule:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
@@ -168,23 +187,19 @@ def make_job(engine: Any, model: nn.Module, loss: Any) -> jit.ScriptModule:
     tracing = (
         ""
         if isinstance(model, jit.ScriptModule)
-        else ", or pass model=torch.jit.trace(model, example_inputs)"
+        else ", or pass model=torch.jit._trace.trace(model, example_inputs), torch.jit.trace's lasting name"
     )
     with _compiling("model", "Mend that" + tracing):
-        model = _scripted(model)
+        given, model = model, _scripted(model)
+    names = weight_names(given, model)
     schema = model._c._get_method("forward").schema
     with _compiling("loss", "Mend that, or compute the loss in the model and pass no loss"):
         criterion = _scripted(_criterion(loss, schema.returns[0].type))
-    owned = {*model.parameters(), *criterion.parameters()}
-    description = json.loads(engine.describe())
-    for index, (param, name) in enumerate(zip(engine.params(), description["names"], strict=True)):
-        if param not in owned:
-            raise ValueError(
-                f"the optimizer's parameter {index}{f' ({name})' if name else ''} is not the model's: "
-                "build the optimizer from this model's parameters"
-            )
+    facts = facts_of(engine)
+    if stray := _first_stray(engine, facts.names, model, criterion):
+        raise ValueError(f"{stray} is not the model's: build the optimizer from this model's parameters")
     with _compiling("job", "A loss must take the model's output and one target tensor, and return a tensor"):
-        job = _job_class(schema, loss is not None)(engine, model, criterion, description["rule"] == "LBFGS")
+        job = _job_class(schema, loss is not None)(engine, model, criterion, facts.searches, names)
         job.training = model.training
         scripted: jit.ScriptModule = jit.script(job)
     return scripted

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from scriptoptim.distributed._relay import OutOfStep, Relay, freeze, thaw
+from scriptoptim.distributed._ranks.relay import OutOfStep, Relay, freeze, thaw
 
 try:
     import optuna

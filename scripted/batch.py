@@ -31,18 +31,35 @@ class Batch:
         self.state = state
         self.scalars = scalars
         self.step = step
+        # Only a kernel's graph sets it, to show what `Adapting._measure_all` returns.
+        self.totals = [step][:0]
 
 
 class Traits(NamedTuple):
     """What the engine must know of a rule besides its mathematics."""
 
     name: str
-    # Each element's update reads only that element, so tensors may be packed, cut or stepped by rows.
-    elementwise: bool
+    # What an element's update reads: only that "element", its "row", its "tensor", or the whole "batch".
+    reach: str
     takes_dense: bool
     takes_sparse: bool
     takes_complex: bool
+    # Its tensors have two dimensions or more, and those of one batch have one shape.
     matrices_only: bool
     # The numbers of state that each parameter has, "step" first, and their first values.
     scalar_names: list[str]
     scalar_starts: list[float]
+    # Whether a parameter counts the steps in which it has no gradient too.
+    counts_every_step: bool
+    # Whether a step depends on sums over all groups, so that no other process may hold a part of them.
+    sums_over_all: bool
+    # The entries of state that `state_dtype` leaves wide, and those that need no sign.
+    weights: list[str]
+    never_negative: list[str]
+    # Entries whose difference is far smaller than they are. Where a state has them all, they stay wide.
+    cancelling: list[str]
+
+
+def is_elementwise(traits: Traits) -> bool:
+    """Whether tensors may be packed, cut into blocks, stepped by rows, viewed as reals or sharded."""
+    return traits.reach == "element"

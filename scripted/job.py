@@ -30,8 +30,17 @@ class Job(nn.Module):
     """
 
     host_state: dict[str, Tensor]
+    # For each key of the eager model's state dict, the path of its tensor in `model`.
+    weight_names: dict[str, str]
 
-    def __init__(self, engine: Engine, model: nn.Module, criterion: nn.Module, searches: bool) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        model: nn.Module,
+        criterion: nn.Module,
+        searches: bool,
+        weight_names: dict[str, str],
+    ) -> None:
         super().__init__()
         self.format = FORMAT
         self.host_state = {}
@@ -39,9 +48,11 @@ class Job(nn.Module):
         self.model = model
         self.criterion = criterion
         self.searches = searches
+        self.weight_names = weight_names
 
     @export
     def gradients(self, batch: list[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
+        self.engine.use_average(False)
         with GradEnabled():
             loss = self.loss(batch)  # type: ignore[operator]
             grads = self._gradients_of(loss)
@@ -94,6 +105,18 @@ class Job(nn.Module):
     @export
     def params(self) -> list[Tensor]:
         return self.engine.params()
+
+    @export
+    def eval_params(self) -> list[Tensor]:
+        return self.engine.eval_params()
+
+    @export
+    def use_average(self, on: bool) -> None:
+        self.engine.use_average(on)
+
+    @export
+    def grad_norm(self) -> Tensor | None:
+        return self.engine.grad_norm()
 
     @export
     def bind(self, params: list[Tensor]) -> None:

@@ -42,6 +42,33 @@ class Fused(Protocol):
 
 
 @interface
+class Adapting(Protocol):
+    """The part of a rule that keeps numbers for whole groups, among their options."""
+
+    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[float]:
+        """Sums over the elements, which add up over any parts that they are cut into. It writes nothing."""
+        pass
+
+    def _advance_groups(self, totals: list[float], options: list[dict[str, float]]) -> None:
+        """Called before `update`, and for a rule with sums, also before they are taken, with none.
+
+        Raises before it writes.
+        """
+        pass
+
+
+@interface
+class Averaging(Protocol):
+    """The part of a rule that takes its gradients at other weights than those that it arrives at."""
+
+    def _moved_weights(
+        self, weights: Tensor, state: dict[str, Tensor], options: dict[str, float], to_average: bool
+    ) -> Tensor:
+        """From the one to the other, as a new tensor."""
+        pass
+
+
+@interface
 class Schedule(Protocol):
     """Moves the groups' options, in place, as training goes on."""
 

@@ -1,6 +1,6 @@
 """The module that shows a rule's graph to the hosts."""
 
-from torch import nn
+from torch import Tensor, nn
 
 from scriptoptim.scripted.batch import Batch
 from scriptoptim.scripted.jit import export
@@ -15,6 +15,13 @@ class RuleGraph(nn.Module):
         self.concrete_rule = rule
 
     @export
+    def _init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
+        """Tells the generator the shapes of the state."""
+        return self.concrete_rule.init(param, options)
+
+    @export
     def _update(self, batch: Batch, options: dict[str, float]) -> None:
         """Never called: this graph is what a native kernel is generated from and keyed by."""
+        if hasattr(self.concrete_rule, "_measure_all"):
+            batch.totals = self.concrete_rule._measure_all(batch, options)
         self.concrete_rule.update(batch, options)

@@ -8,6 +8,15 @@ def is_half(tensor: Tensor) -> bool:
     return tensor.dtype == torch.bfloat16 or tensor.dtype == torch.float16
 
 
+def is_single_or_half(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 or is_half(tensor)
+
+
+def in_inference_mode(any_tensor: Tensor) -> bool:
+    """What is made in that mode cannot be written outside it. The argument keeps this from being folded."""
+    return any_tensor.new_empty([0]).is_inference()
+
+
 def is_steppable(tensor: Tensor) -> bool:
     return is_half(tensor) or tensor.dtype in [
         torch.float32,
@@ -50,9 +59,9 @@ def is_small(tensor: Tensor) -> bool:
     return (tensor.is_cpu or tensor.is_cuda) and 0 < tensor.numel() <= 4096 and tensor.is_contiguous()
 
 
-def pack_limit() -> int:
-    """The most elements in a pack: it stays in cache, and wakes no threads."""
-    return 32768
+def pack_limit(member: Tensor) -> int:
+    """The most elements in a pack: on the CPU it stays in cache and wakes no threads; a GPU it fills."""
+    return 32768 if member.is_cpu else 1048576
 
 
 def dtype_name(tensor: Tensor) -> str:

@@ -1,9 +1,26 @@
+import collections
+import gc
 import os
 
 import pytest
 
 # Threads that spin between operators make a busy machine many times slower. Read when torch is imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_collection_modifyitems(items):
+    from reference import LONG
+
+    seen = collections.Counter()
+    for item in items:
+        if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu") and not LONG:
+            if seen[item.function] % 3:
+                item.add_marker(pytest.mark.skip(reason="set SCRIPTOPTIM_LONG_TESTS for every case"))
+            seen[item.function] += 1
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection, and each save, walks all that has been imported.
 
 
 @pytest.fixture(autouse=True)

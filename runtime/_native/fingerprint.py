@@ -5,20 +5,16 @@ import struct
 
 import torch
 
-from scriptoptim.scripted.jit import ScriptModule, optimized_execution
-
-
-def update_graph(engine: ScriptModule) -> torch.Graph:
-    with optimized_execution(True):  # Inlining takes each callee as optimised, if the caller has that on.
-        graph: torch.Graph = engine._c._get_method("_update").inlined_graph
-    return graph
-
 
 def _constant(value: object) -> str:
     if isinstance(value, float):
         return f"f{struct.unpack('q', struct.pack('d', value))[0]}"
     if isinstance(value, int):
         return f"i{int(value)}"
+    if isinstance(value, torch.Tensor):
+        return f"t{_constant(value.tolist())}"
+    if isinstance(value, tuple | list):
+        return f"({','.join(map(_constant, value))})"
     return f"s{len(value.encode())}:{value}" if isinstance(value, str) else "other"
 
 

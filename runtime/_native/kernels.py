@@ -1,84 +1,34 @@
-"""Builds the native library and the kernels, and attaches them to an engine."""
+"""Decides which kernel an engine gets, and attaches it."""
 
+import collections
+import contextlib
 import functools
-import json
 import logging
 import os
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
+from scriptoptim._facts import facts_of
 from scriptoptim._native import toolchain
-from scriptoptim._native.fingerprint import fingerprint, update_graph
-from scriptoptim._native.lowering import NotElementwise, lower
-from scriptoptim._native.toolchain import BuildError
+from scriptoptim._native.cache import build_kernel, build_library
+from scriptoptim._native.errors import BuildError, NoKernel
+from scriptoptim._native.forms import forms_of
+from scriptoptim._native.render import render
 from scriptoptim.scripted.jit import ScriptModule
 
-__all__ = ["BuildError", "NotElementwise", "attach", "build_kernel", "build_library", "requested"]
+__all__ = ["attach", "build_kernel", "build_library", "last_step", "requested", "serves_gpus"]
 
 _log = logging.getLogger("scriptoptim")
 
-_LIBRARY = "libscriptoptim_native.so"
-_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_CPU_FLAGS = {
-    "avx2": [*_AVX2, "-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2"],
-    "avx512": [
-        *_AVX2,
-        *("-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw"),
-        *("-DCPU_CAPABILITY=AVX512", "-DCPU_CAPABILITY_AVX512"),
-    ],
-}
+# `Gpu`, of cpp/native/native.h.
+_PORTABLE, _IF_POSSIBLE, _REQUIRED = range(3)
+# Until the CUDA kernel has passed on a real GPU, only those who ask for it get it. As in native.h.
+_GPU_UNLESS_ASKED = _PORTABLE
 
-
-def _link(source: Path, output: Path, flags: list[str]) -> None:
-    common = ["-shared", "-fvisibility=hidden", "-DNDEBUG", *toolchain.compile_flags()]
-    toolchain.run_compiler([*common, *flags, source, "-o", output, *toolchain.link_flags()])
-
-
-def build_library() -> Path:
-    """The part that all rules share."""
-    target = toolchain.cache_dir() / _LIBRARY
-    if not target.exists():
-        with toolchain.building(target) as partial:
-            if partial is not None:
-                # Without the definition, torch's sparse header brings in every operator's.
-                flags = ["-O2", "-DAT_PER_OPERATOR_HEADERS", f"-Wl,-soname,{_LIBRARY}"]
-                _link(toolchain.SOURCES / "native/native.cpp", partial, flags)
-    return target
-
-
-def build_kernel(engine: ScriptModule) -> Path:
-    """The kernel for this engine's rule and this CPU. Builds the library too."""
-    graph = update_graph(engine)
-    cpu = torch.backends.cpu.get_cpu_capability().lower()
-    target = toolchain.cache_dir() / "kernels" / f"{fingerprint(graph)}-{cpu}.so"
-    if not target.exists():
-        rule = json.loads(engine.describe())["rule"]
-        try:
-            source = lower(graph)
-        except NotElementwise as error:
-            raise NotElementwise(f"{rule} is not an elementwise rule: {error}") from None
-        with toolchain.building(target) as partial:
-            if partial is not None:
-                _log.warning(
-                    "scriptoptim: compiling the native kernel for %s, once, into %s", rule, target.parent
-                )
-                _compile_kernel(source, partial, cpu)
-    build_library()
-    return target
-
-
-def _compile_kernel(source: str, output: Path, cpu: str) -> None:
-    # Contraction is off so that an element's result does not depend on where a thread's share starts.
-    flags = ["-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", *_CPU_FLAGS.get(cpu, [])]
-    with ThreadPoolExecutor(1) as pool, tempfile.TemporaryDirectory(dir=output.parent) as folder:
-        library = pool.submit(build_library)
-        path = Path(folder, "kernel.cpp")
-        path.write_text(source)
-        _link(path, output, flags)
-        library.result()
+# The latest, by the cache's folder and the engine's type, which the engines of one optimizer class share.
+_found: collections.deque[tuple[Path, torch.Type, Path]] = collections.deque(maxlen=32)
+_gaps: collections.deque[tuple[torch.Type, dict[int, str]]] = collections.deque(maxlen=32)
 
 
 def requested(kernel: str) -> str:
@@ -91,20 +41,50 @@ def requested(kernel: str) -> str:
     return kernel
 
 
-def _attach(engine: ScriptModule, params: list[torch.Tensor]) -> None:
-    if params and not any(param.is_cpu for param in params):
-        raise NotElementwise(
-            f"the native kernel runs on the CPU, and the parameters are on {params[0].device}"
+def serves_gpus(kernel: str) -> bool:
+    """Whether a native kernel that was attached for this argument steps CUDA parameters too."""
+    return _GPU_UNLESS_ASKED != _PORTABLE or requested(kernel) == "native"
+
+
+def _check_devices(params: list[torch.Tensor], gpu: int) -> None:
+    if not params or any(param.is_cpu for param in params):
+        return
+    if not any(param.is_cuda for param in params):
+        raise NoKernel(
+            f"the native kernel runs on the CPU and CUDA, and the parameters are on {params[0].device}"
         )
+    if gpu == _PORTABLE:
+        raise NoKernel("the CUDA kernel has not yet been tested on a GPU, so only kernel='native' chooses it")
+
+
+def _kernel_for(engine: ScriptModule) -> Path:
+    folder, kind = toolchain.cache_dir(), engine._c._type()
+    for known_folder, known_kind, path in _found.copy():
+        if known_kind is kind and known_folder == folder:
+            return path
     path = build_kernel(engine)
-    try:
-        if not hasattr(torch.ops.scriptoptim, "attach"):
-            torch.ops.load_library(str(build_library()))
-        torch.ops.scriptoptim.attach(engine._c, str(path))
-    except (OSError, RuntimeError) as error:
-        raise BuildError(
-            f"{str(error).splitlines()[0]}; delete {toolchain.cache_dir()} to rebuild it"
-        ) from None
+    _found.appendleft((folder, kind, path))
+    return path
+
+
+def _tell_gaps(engine: ScriptModule, params: list[torch.Tensor]) -> None:
+    """A rule may have a kernel for some numbers of dimensions only."""
+    kind = engine._c._type()
+    gaps = next((gaps for known, gaps in _gaps.copy() if known is kind), None)
+    if gaps is None:
+        gaps = {}
+        with contextlib.suppress(NoKernel):  # The kernel may be that of a rule with another `init`.
+            gaps = {rank: str(error) for rank, error in render(forms_of(engine)).gaps.items()}
+        _gaps.appendleft((kind, gaps))
+    for rank in sorted(gaps.keys() & {param.dim() for param in params}) if gaps else ():
+        subject = f"{facts_of(engine).rule} has no native kernel for {rank}-dimensional tensors"
+        _tell_once(f"{subject}: {gaps[rank]}", logging.WARNING)
+
+
+def _attach(engine: ScriptModule, params: list[torch.Tensor], gpu: int) -> None:
+    _check_devices(params, gpu)
+    path = _kernel_for(engine)  # This loads the library.
+    torch.ops.scriptoptim.attach(engine._c, str(path), gpu)
 
 
 def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announce: bool = True) -> bool:
@@ -113,16 +93,22 @@ def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announ
     if kernel == "portable":
         return False
     try:
-        _attach(engine, params)
+        _attach(engine, params, _REQUIRED if kernel == "native" else _GPU_UNLESS_ASKED)
     except BuildError as error:
         if kernel == "native":
             raise BuildError(f"the native kernel cannot be had: {error}") from None
         _tell_once(
-            str(error),
-            logging.INFO if isinstance(error, NotElementwise) and not announce else logging.WARNING,
+            str(error), logging.INFO if isinstance(error, NoKernel) and not announce else logging.WARNING
         )
         return False
+    if announce:
+        _tell_gaps(engine, params)
     return True
+
+
+def last_step(engine: ScriptModule) -> dict[str, int]:
+    """`describe()["last_step"]` as the library has counted it, for format 1, whose script does not."""
+    return dict(zip(("native", "portable"), torch.ops.scriptoptim.last_step(engine._c), strict=True))
 
 
 @functools.cache

@@ -9,17 +9,15 @@ import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
+from scriptoptim._native.errors import BuildError
+
 SOURCES = Path(__file__).parent.parent / "cpp"
 TORCH = Path(torch.__file__).parent
-
-
-class BuildError(RuntimeError):
-    """Native code cannot be had. The message says why."""
 
 
 def digest(files: Iterable[Path], *facts: str) -> str:
@@ -31,7 +29,7 @@ def digest(files: Iterable[Path], *facts: str) -> str:
 @functools.cache
 def _cache_key() -> str:
     # The compiler is left out, so that what is built still serves a process that has none.
-    sources = [*(SOURCES / "native").iterdir(), *Path(__file__).parent.glob("*.py")]
+    sources = [*(SOURCES / "native").rglob("*.*"), *Path(__file__).parent.glob("*.py")]
     return f"torch-{torch.__version__}-{platform.machine()}-{digest(sources, str(torch.version.git_version))}"
 
 
@@ -60,7 +58,9 @@ def compiler() -> list[str]:
 def compile_flags() -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     headers = [f"-isystem{TORCH / folder}" for folder in ("include", "include/torch/csrc/api/include")]
-    return ["-std=c++20", "-fPIC", "-Wall", "-Wextra", abi, *headers, f"-I{SOURCES}"]
+    # What is shipped names no path of the machine that built it.
+    paths = [f"-ffile-prefix-map={TORCH}=torch", f"-ffile-prefix-map={SOURCES}=scriptoptim"]
+    return ["-std=c++20", "-fPIC", "-Wall", "-Wextra", abi, *headers, f"-I{SOURCES}", *paths]
 
 
 def link_flags() -> list[str]:
@@ -78,8 +78,34 @@ def run_compiler(arguments: Sequence[str | Path]) -> None:
         raise BuildError(f"{failure}\n{result.stderr[:4000]}".strip())
 
 
+def link_shared(source: Path, output: Path, flags: Sequence[str], libraries: Sequence[str]) -> None:
+    """Makes a library in which no symbol is missing, and which ends in its checksum for `is_whole`."""
+    shared = ["-shared", "-s", "-Wl,-z,defs", "-fvisibility=hidden", "-DNDEBUG", *compile_flags()]
+    run_compiler([*shared, *flags, source, "-o", output, *libraries])
+    checksum = _checksum(output.read_bytes())
+    with open(output, "ab") as file:
+        file.write(checksum)
+
+
+def _checksum(content: bytes) -> bytes:
+    return hashlib.sha1(content, usedforsecurity=False).hexdigest().encode()
+
+
+def is_whole(library: Path) -> bool:
+    """Whether it is there as `link_shared` left it. Loading one that is cut short would kill the process."""
+    try:
+        content = library.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    except OSError as error:
+        raise BuildError(
+            f"cannot read the cache {library.parent}: {error.strerror}; set SCRIPTOPTIM_CACHE to move it"
+        ) from None
+    return content[-40:] == _checksum(content[:-40])
+
+
 @contextlib.contextmanager
-def building(target: Path) -> Iterator[Path | None]:
+def building(target: Path, is_built: Callable[[Path], bool] = Path.exists) -> Iterator[Path | None]:
     """Yields a path to write `target` at, or None if another process has built it meanwhile.
 
     `target` appears whole or not at all, and only one process builds it at a time.
@@ -92,7 +118,7 @@ def building(target: Path) -> Iterator[Path | None]:
         target.parent.mkdir(parents=True, exist_ok=True)
         with open(target.with_name(f".{target.name}.lock"), "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            if target.exists():
+            if is_built(target):
                 yield None
                 return
             try:

@@ -1,22 +1,23 @@
 """Adam and its kin."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+import torch
 from torch import Tensor
 
 from scriptoptim._optim.arguments import arguments, check_betas, not_negative, require
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.entries import Entries
 from scriptoptim._optim.options import Group
-from scriptoptim.scripted.batch import Traits
-from scriptoptim.scripted.fused import FusedAdam
-from scriptoptim.scripted.rules import adam, adamax, nadam, radam, sparse_adam
+from scriptoptim._optim.variants import Variants
+from scriptoptim.scripted.portable.fused import FusedAdam
+from scriptoptim.scripted.rules import adam, adamax, cautious_adamw, nadam, radam, sparse_adam
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Adam(Optimizer):
+class Adam(Optimizer, torch.optim.Adam):
     """`torch.optim.Adam`, scripted."""
 
     _name, _rule = "Adam", adam.Adam
@@ -45,11 +46,12 @@ class Adam(Optimizer):
         super().__init__(params, defaults, **common)
 
 
-class AdamW(Adam):
-    """`torch.optim.AdamW`, scripted."""
+class AdamW(Adam, torch.optim.AdamW):
+    """`torch.optim.AdamW`, scripted. `cautious=True` is that of Liang et al., 2024, as timm has it."""
 
     _name = "AdamW"
     _fixed: ClassVar[Group] = {"decoupled_weight_decay": True}
+    _variants: ClassVar[Variants] = {"cautious": (False, cautious_adamw.CautiousAdamW)}
 
     def __init__(
         self,
@@ -65,12 +67,18 @@ class AdamW(Adam):
         capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
+        cautious: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
-        super().__init__(params, **arguments(locals()), **self._fixed, **common)
+        defaults = arguments(locals()) | self._fixed
+        not_negative(defaults, "lr", "eps", "weight_decay")
+        check_betas(betas)
+        if not cautious:  # Groups then have torch's keys.
+            del defaults["cautious"]
+        Optimizer.__init__(self, params, defaults, **common)
 
 
-class Adamax(Optimizer):
+class Adamax(Optimizer, torch.optim.Adamax):
     """`torch.optim.Adamax`, scripted."""
 
     _name, _rule = "Adamax", adamax.Adamax
@@ -95,7 +103,7 @@ class Adamax(Optimizer):
         super().__init__(params, defaults, **common)
 
 
-class NAdam(Optimizer):
+class NAdam(Optimizer, torch.optim.NAdam):
     """`torch.optim.NAdam`, scripted."""
 
     _name, _rule = "NAdam", nadam.NAdam
@@ -122,7 +130,7 @@ class NAdam(Optimizer):
         super().__init__(params, defaults, **common)
 
 
-class RAdam(Optimizer):
+class RAdam(Optimizer, torch.optim.RAdam):
     """`torch.optim.RAdam`, scripted."""
 
     _name, _rule = "RAdam", radam.RAdam
@@ -148,18 +156,11 @@ class RAdam(Optimizer):
         super().__init__(params, defaults, **common)
 
 
-class _WholeSteps(Entries):
-    copies_scalars = True
-
-    def show(self, traits: Traits, tensors: dict[str, Tensor], row: Tensor) -> dict[str, Any]:
-        return {"step": int(row[0]), **tensors}
-
-
-class SparseAdam(Optimizer):
+class SparseAdam(Optimizer, torch.optim.SparseAdam):
     """`torch.optim.SparseAdam`, scripted."""
 
     _name, _rule = "SparseAdam", sparse_adam.SparseAdam
-    _entries = _WholeSteps()
+    _entries = Entries("ints")
 
     def __init__(
         self,

@@ -2,19 +2,20 @@
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
-from scriptoptim._optim.arguments import arguments, not_negative, require
+from scriptoptim._optim.arguments import arguments, not_negative, require, with_torchs_keys
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.options import Codec
-from scriptoptim.scripted.fused import FusedAdagrad
-from scriptoptim.scripted.rules import adadelta, adagrad, rmsprop, rprop
+from scriptoptim.scripted.portable.fused import FusedAdagrad
+from scriptoptim.scripted.rules import adadelta, adagrad, rmsprop, row_wise_adagrad, rprop
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class Adagrad(Optimizer):
+class Adagrad(Optimizer, torch.optim.Adagrad):
     """`torch.optim.Adagrad`, scripted.
 
     For a parameter's first `warmup_num_iters` steps, `lr` is multiplied by `warmup_lr_multiplier`.
@@ -41,9 +42,10 @@ class Adagrad(Optimizer):
         warmup_lr_multiplier: float = 1.0,
         warmup_num_iters: float = 0,
         coalesce_grad: bool = True,
+        capturable: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
-        defaults = arguments(locals())
+        defaults = with_torchs_keys(arguments(locals()))
         not_negative(
             defaults,
             "lr",
@@ -65,7 +67,32 @@ class Adagrad(Optimizer):
                     value.share_memory_()
 
 
-class Adadelta(Optimizer):
+class RowWiseAdagrad(Optimizer):
+    """FBGEMM's exact row-wise Adagrad. With a sparse gradient, only the rows that it has are decayed."""
+
+    _name, _rule = "RowWiseAdagrad", row_wise_adagrad.RowWiseAdagrad
+    _eager_state = True
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-2,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        *,
+        decoupled_weight_decay: bool = False,
+        initial_accumulator_value: float = 0,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        **common: "Unpack[Common]",
+    ) -> None:
+        defaults = arguments(locals())
+        not_negative(defaults, "lr", "eps", "weight_decay", "initial_accumulator_value")
+        super().__init__(params, defaults, **common)
+
+
+class Adadelta(Optimizer, torch.optim.Adadelta):
     """`torch.optim.Adadelta`, scripted."""
 
     _name, _rule = "Adadelta", adadelta.Adadelta
@@ -90,7 +117,7 @@ class Adadelta(Optimizer):
         super().__init__(params, defaults, **common)
 
 
-class RMSprop(Optimizer):
+class RMSprop(Optimizer, torch.optim.RMSprop):
     """`torch.optim.RMSprop`, scripted."""
 
     _name, _rule = "RMSprop", rmsprop.RMSprop
@@ -115,7 +142,7 @@ class RMSprop(Optimizer):
         super().__init__(params, defaults, **common)
 
 
-class Rprop(Optimizer):
+class Rprop(Optimizer, torch.optim.Rprop):
     """`torch.optim.Rprop`, scripted."""
 
     _name, _rule = "Rprop", rprop.Rprop

@@ -11,6 +11,11 @@ def arguments(local_names: dict[str, Any]) -> Group:
     return {k: v for k, v in local_names.items() if k not in ("self", "params", "common", "__class__")}
 
 
+def with_torchs_keys(defaults: Group) -> Group:
+    """For a rule whose namesake has no `capturable`: its groups have that key only when it is on."""
+    return {key: value for key, value in defaults.items() if key != "capturable" or value}
+
+
 def require(name: str, value: Any, holds: Callable[[float], bool], wanted: str) -> None:
     if not holds(number(name, value)):
         raise ValueError(f"{name} is {value}, but must be {wanted}")

@@ -1,32 +1,41 @@
 """The `torch.optim.Optimizer` that every rule shares."""
 
+import functools
 import json
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, TypedDict
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import optimizer as torch_optimizer
 
 from scriptoptim._engine import make_engine, traits_of
 from scriptoptim._errors import plain, plain_errors
 from scriptoptim._native import kernels
-from scriptoptim._optim import checkpoint
+from scriptoptim._optim import capture, checkpoint, compact, settings, variants
 from scriptoptim._optim.entries import Entries
+from scriptoptim._optim.groups import PROGRESS, option_keys
 from scriptoptim._optim.mirror import Mirror
-from scriptoptim._optim.options import Codec, Group, number
+from scriptoptim._optim.options import STORAGE, Codec, Group, storage_of
+from scriptoptim._optim.settings import Common, Settings
+from scriptoptim._optim.watched import Unread
 from scriptoptim.schedules import Schedule
 from scriptoptim.scripted import jit
-from scriptoptim.scripted.store import Recipe
+from scriptoptim.scripted.state.store import Recipe
+
+__all__ = ["Common", "Optimizer", "Params", "is_observed"]
 
 Params = Iterable[Tensor] | Iterable[Group] | Iterable[tuple[str, Tensor]]
 
 _Torch = torch.optim.Optimizer
 _is_compiling = torch.compiler.is_dynamo_compiling
 _GRAD = operator.attrgetter("grad")
-_GLOBAL_HOOKS = (torch_optimizer._global_optimizer_pre_hooks, torch_optimizer._global_optimizer_post_hooks)
+_profiler_enabled = torch.autograd._profiler_enabled
+_PRE_HOOKS = torch_optimizer._global_optimizer_pre_hooks
+_POST_HOOKS = torch_optimizer._global_optimizer_post_hooks
 
 
 def _bare(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,8 +45,14 @@ def _bare(method: Callable[..., Any]) -> Callable[..., Any]:
 
 def is_observed(optimizer: torch.optim.Optimizer) -> bool:
     """Whether a hook or the profiler needs torch's wrapper around a step."""
-    hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or any(_GLOBAL_HOOKS)
-    return bool(hooks) or torch.autograd._profiler_enabled()
+    if (
+        optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _PRE_HOOKS
+        or _POST_HOOKS
+    ):
+        return True
+    return _profiler_enabled()
 
 
 @torch._disable_dynamo
@@ -46,18 +61,25 @@ def _untraced(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
-class Common(TypedDict, total=False):
-    """The keyword-only arguments of every optimizer."""
+def _listed(grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+    if isinstance(grads, Tensor | dict):
+        raise TypeError(f"grads is a {type(grads).__name__}, but must be a list with one entry per parameter")
+    return list(grads)
 
-    kernel: str
-    schedule: Schedule | None
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    master_weights: bool
+
+def _check_types(grads: list[Any]) -> None:
+    for index, grad in enumerate(grads):
+        if grad is not None and not isinstance(grad, Tensor):
+            raise TypeError(
+                f"gradient {index} is a {type(grad).__name__}, but must be a tensor or None"
+            ) from None
 
 
 class Optimizer(_Torch):
     """The base of every scriptoptim optimizer. To make one of your own, use `scriptoptim.rule`."""
+
+    # A face also derives from its namesake in torch.optim, for the wrappers that test for it. That class's
+    # own methods must never run, so these call `_Torch`'s by name and not through `super()`.
 
     _rule: ClassVar[type]
     _name: ClassVar[str]
@@ -67,12 +89,11 @@ class Optimizer(_Torch):
     _entries: ClassVar[Entries] = Entries()
     # Options that make the optimizer what it is, whatever a checkpoint says.
     _fixed: ClassVar[Group] = {}
+    _variants: ClassVar[variants.Variants] = {}
     _eager_state: ClassVar[bool] = False
     _built_in: ClassVar[bool] = True
 
     _mirror: Mirror
-    # Whether the engine may be changed by calls that do not come through here.
-    _shared = False
 
     def __init__(
         self,
@@ -84,91 +105,117 @@ class Optimizer(_Torch):
         max_grad_norm: float | None = None,
         skip_nonfinite: bool = False,
         master_weights: bool = False,
+        state_dtype: torch.dtype | Literal["8bit"] | None = None,
+        stochastic_rounding: bool = False,
     ) -> None:
-        kernels.requested(kernel)
-        if schedule is not None and not isinstance(schedule, Schedule):
-            raise TypeError(
-                f"schedule is a {type(schedule).__name__}, but must be one of scriptoptim.schedules"
-            )
-        if max_grad_norm is not None and not (max_grad_norm := number("max_grad_norm", max_grad_norm)) >= 0:
-            raise ValueError(f"max_grad_norm is {max_grad_norm}, but must be at least 0")
+        chosen = settings.checked(kernel, schedule, max_grad_norm, skip_nonfinite, master_weights)
+        if state_dtype is not None:
+            defaults = {**defaults, "state_dtype": state_dtype}
+        if stochastic_rounding:
+            defaults = {**defaults, "stochastic_rounding": stochastic_rounding}
         self._codec.encode(defaults, defaults)
-        self._settings = kernel, schedule, Recipe(max_grad_norm, bool(skip_nonfinite), bool(master_weights))
-        super().__init__(params, defaults)
-        self._start()
+        _Torch.__init__(self, params, defaults)
+        self._start(chosen)
         self._make_eager_state(0)
 
     # The engine's own tensors must be ones that any later step can write.
     @torch.inference_mode(False)
-    def _start(self) -> None:
-        kernel, schedule, recipe = self._settings
+    def _start(self, chosen: Settings) -> None:
+        kernel, schedule, recipe = chosen
         groups, state = self.param_groups, self.state
+        self.__dict__.update(variants.choose(self._variants, type(self)._codec, self.defaults, groups))
         for group in groups:
             self._check_group(group)
-        traits = traits_of(self._rule, self._name)
-        keys = [*self.defaults, *(schedule._group_keys if schedule else ())]
+        keys = option_keys(self.defaults, chosen)
         scripted = schedule and schedule._build([self._codec.encode(group, keys) for group in groups])
-        with torch.device("cpu"):  # The engine's own tensors, whatever the default device is.
-            engine = make_engine(traits, recipe, self._rule, self._fused, self._search, scripted)
+        engine = make_engine(self._name, recipe, self._rule, self._fused, self._search, scripted)
+        traits = traits_of(self._rule, self._name)
+        mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, self.defaults, chosen)
+        with plain_errors():
+            for index in range(len(groups)):
+                mirror.add_group(groups, index)
         params = [param for group in groups for param in group["params"]]
-        self._native = kernels.attach(engine, params, kernel, announce=not self._built_in)
-        self._mirror = Mirror(engine, traits, self._rule(), self._codec, self._entries, keys, self.defaults)
+        attach = functools.partial(kernels.attach, engine, kernel=kernel, announce=not self._built_in)
+        mirror.states.native = attach(params)
+        if not mirror.states.native and any(param.is_meta for param in params):
+            mirror.attach_later = attach
+        for name, value in recipe._asdict().items():
+            self.__dict__.setdefault(name, value)
+        self._mirror = mirror
         self.state = state
-        self._sync()
+
+    @property
+    def _settings(self) -> Settings:
+        return self._mirror.groups.settings
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in settings.NAMES and "_mirror" in self.__dict__:
+            with self._mirror.lock:
+                chosen = settings.assigned(self._settings, name, value)
+                for group in self.param_groups:
+                    settings.check_group(group, chosen)
+                self._mirror.module._set_recipe(chosen.recipe)
+                self._mirror.groups.settings = chosen
+        super().__setattr__(name, value)
 
     def _reconfigure(self, schedule: Schedule | None, recipe: Recipe, groups: list[Group]) -> None:
         """Starts over on a new engine if the settings are new. The schedule starts from `groups`' options."""
-        kernel, *settings = self._settings
-        if settings != [schedule, recipe]:
+        chosen = Settings(self._settings.kernel, schedule, recipe)
+        # The load that follows keeps these.
+        for group, options in zip(self.param_groups, groups, strict=True):
+            group.update({key: None for key in STORAGE if key in group} | storage_of(options))
+        if chosen != self._settings:
             for group, options in zip(self.param_groups, groups, strict=True):
-                group.update({key: options[key] for key in options.keys() - {"params", checkpoint.PROGRESS}})
+                group.update({key: options[key] for key in options.keys() - {"params"}})
             del self._mirror
-            self._shared, self._settings = False, (kernel, schedule, recipe)
-            self.state = defaultdict(dict)
-            self._start()
+            self.__dict__.update(recipe._asdict(), state=defaultdict(dict))
+            self._start(chosen)
 
     def _check_group(self, group: Group) -> None:
         """Raises what torch.optim raises for parameters that the rule cannot take."""
 
-    @torch.inference_mode(False)
-    def _make_eager_state(self, first: int) -> None:
+    def _make_eager_state(self, first_group: int) -> None:
         if self._eager_state:
-            params = self._mirror.params
+            self._sync()
+            first = sum(len(group["params"]) for group in self.param_groups[:first_group])
             steppable = [
-                i
-                for i in range(first, len(params))
-                if params[i].is_floating_point() or params[i].is_complex()
+                index
+                for index, param in enumerate(self._mirror.states.params[first:], first)
+                if (param.is_floating_point() or param.is_complex()) and not (is_lazy(param) or param.is_meta)
             ]
-            with plain_errors():
+            with plain_errors(), torch.inference_mode(False):
                 self._mirror.engine._make_state(steppable)
             self._sync()
 
     def _sync(self) -> None:
-        groups = self.__dict__["param_groups"]
-        with plain_errors():
-            self._mirror.push(groups)
-            self._mirror.pull(groups)
+        mirror, groups = self._mirror, self.__dict__["param_groups"]
+        with mirror.lock, plain_errors():
+            mirror.push(groups)
+            mirror.pull(groups)
+
+    def _pull_if_shared(self) -> None:
+        mirror = self.__dict__.get("_mirror")
+        if mirror is not None and mirror.shared:
+            mirror.pull([seen.group for seen in mirror.groups.seen])
 
     # Both live in __dict__ under their own names, where wrappers such as Lightning's look for them.
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
-        if self._shared:
-            self._mirror.pull(self.__dict__["param_groups"])
+        self._pull_if_shared()
         state: defaultdict[Tensor, Any] = self.__dict__["state"]
         return state
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
-        if "_mirror" in self.__dict__ and state is not self._mirror.state:
-            state = self._mirror.replace_state(state)
+        if "_mirror" in self.__dict__ and state is not self._mirror.states.state:
+            state = self._mirror.states.replace(state)
         self.__dict__["state"] = state
 
     @property
     def param_groups(self) -> list[Group]:
+        self._pull_if_shared()
         groups: list[Group] = self.__dict__["param_groups"]
-        if self._shared:
-            self._mirror.pull(groups)
         return groups
 
     @param_groups.setter
@@ -180,24 +227,44 @@ class Optimizer(_Torch):
         """Whether GradScaler leaves unscaling to the step.
 
         Lightning refuses to clip for such an optimizer, and Accelerate cannot tell that it skipped a step.
-        So only with `fused=True`, as in torch, or for float16 master weights, whose gradients GradScaler
-        cannot unscale itself.
+        So only with `fused=True`, as in torch; where `capturable=True` promises not to wait for the GPU; and
+        for float16 master weights, whose gradients GradScaler cannot unscale itself.
         """
-        halves = (param.dtype == torch.float16 for param in self._mirror.params)
-        return bool(self.defaults.get("fused")) or (self._settings[2].master_weights and any(halves))
+        if "_step_supports_amp_scaling" in self.__dict__:
+            return bool(self.__dict__["_step_supports_amp_scaling"])
+        if capture.counts_on_gpu(self._mirror, self.param_groups):
+            return True
+        params = (param for group in self.param_groups for param in group["params"])
+        halves = (param.dtype == torch.float16 for param in params)
+        return bool(self.defaults.get("fused")) or (self._settings.recipe.master_weights and any(halves))
+
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, supports: bool) -> None:
+        self.__dict__["_step_supports_amp_scaling"] = supports
 
     @property
     def kernel(self) -> str:
         """What runs the steps: "native" or "portable"."""
-        return "native" if self._native else "portable"
+        return "native" if self._mirror.states.native else "portable"
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The norm of the last step's gradients, before clipping. None if that step took no norm."""
+        norm: Tensor | None = self._mirror.module.grad_norm()
+        return norm
 
     @property
     def module(self) -> jit.ScriptModule:
         """The engine, which shares parameters and state with this optimizer."""
-        self._sync()
-        self._shared = True
-        engine: jit.ScriptModule = self._mirror.module
-        return engine
+        mirror = self._mirror
+        with mirror.lock:
+            mirror.states.stale = True  # A saved engine must know what overlaps, whichever kernel loads it.
+            self._sync()
+            mirror.module._settle()
+            mirror.shared = True
+            if mirror.aliased:
+                mirror.engine.hand_over()
+        return mirror.module
 
     def step(
         self, closure: Callable[[], Any] | None = None, *, grads: Sequence[Tensor | None] | None = None
@@ -223,69 +290,115 @@ class Optimizer(_Torch):
             with torch.enable_grad():
                 loss = closure()
         mirror, attributes = self._mirror, self.__dict__
-        groups = attributes["param_groups"]
-        try:
-            mirror.push(groups)
-            if grads is None and self._native and "found_inf" not in attributes:
-                if mirror.step_from_grad() == mirror.revision and not mirror.entries.copies_scalars:
+        groups, states = attributes["param_groups"], mirror.states
+        with mirror.lock:
+            try:
+                if capturing := capture.is_capturing():
+                    capture.check_capture(mirror, groups)
+                if groups and groups[0].get("capturable") and self._step_on_gpu(grads, capturing):
+                    mirror.pull(groups)
                     return loss
-            elif not attributes.get("found_inf"):
-                self._step_given(list(map(_GRAD, mirror.params)) if grads is None else grads)
-        except jit.Error as error:
-            raise plain(error) from None
-        mirror.pull(groups)
+                mirror.push(groups)
+                if mirror.groups.zeroed and self._step_if_idle(grads):
+                    pass
+                elif grads is None and states.native and "found_inf" not in attributes:
+                    if mirror.step_from_grad() != mirror.revision:
+                        mirror.pull_changes(groups)
+                        return loss
+                    if not (states.copies_scalars or states.counts.apart):
+                        return loss
+                elif not attributes.get("found_inf"):
+                    self._step_given(list(map(_GRAD, states.params)) if grads is None else grads)
+            except jit.Error as error:
+                raise plain(error) from None
+            mirror.pull(groups)
         return loss
 
+    def _step_on_gpu(self, grads: Sequence[Tensor | None] | None, capturing: bool) -> bool:
+        mirror, attributes = self._mirror, self.__dict__
+        groups = attributes["param_groups"]
+        if not capture.counts_on_gpu(mirror, groups):
+            return False
+        if mirror.groups.settings.schedule is not None:
+            mirror.push(groups)
+            if mirror.groups.zeroed and self._step_if_idle(grads):
+                return True
+        given = None if grads is None else _listed(grads)
+        _check_types(given or [])
+        capture.step(
+            mirror, groups, given, attributes.get("grad_scale"), attributes.get("found_inf"), capturing
+        )
+        return True
+
+    def _step_if_idle(self, grads: Sequence[Tensor | None] | None) -> bool:
+        """torch.distributed.checkpoint makes state by a step with zero rates and gradients, and then puts the
+        rates back. The schedule must not count that step."""
+        mirror = self._mirror
+        mirror.groups.zeroed = False
+        if grads is not None or any(seen.options["lr"] for seen in mirror.groups.seen):
+            return False
+        grads = list(map(_GRAD, mirror.states.params))
+        if any(grad is not None and grad.any() for grad in grads):
+            return False
+        options, _, _, progress = mirror.module._get_options()
+        self._step_given(grads)
+        mirror.module._resume(None, progress)
+        mirror.module._change_options(dict(enumerate(options)))
+        return True
+
     def _step_given(self, grads: Sequence[Tensor | None]) -> None:
-        if isinstance(grads, Tensor | dict):
-            raise TypeError(
-                f"grads is a {type(grads).__name__}, but must be a list with one entry per parameter"
-            )
-        grads, scale = list(grads), self.__dict__.get("grad_scale")
+        grads, scale = _listed(grads), self.__dict__.get("grad_scale")
         try:
             self._mirror.step_with(grads, None, 1.0 if scale is None else float(scale), True)
         except RuntimeError:
-            for index, grad in enumerate(grads):
-                if not isinstance(grad, Tensor | None):
-                    raise TypeError(
-                        f"gradient {index} is a {type(grad).__name__}, but must be a tensor or None"
-                    ) from None
+            _check_types(grads)
             raise
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if not set_to_none or torch.autograd._profiler_enabled():
+        if not set_to_none or _profiler_enabled():
             return _bare(_Torch.zero_grad)(self, set_to_none)  # type: ignore[no-any-return]
         for group in self.__dict__["param_groups"]:
             for param in group["params"]:
                 param.grad = None
 
     def add_param_group(self, param_group: Group) -> None:
-        _bare(_Torch.add_param_group)(self, param_group)
-        if "_mirror" in self.__dict__:
-            first = len(self._mirror.params)
+        mirror = self.__dict__.get("_mirror")
+        if mirror is None:
+            return _bare(_Torch.add_param_group)(self, param_group)  # type: ignore[no-any-return]
+        with mirror.lock, plain_errors():
+            groups = self.param_groups
+            if self._settings.schedule is not None:
+                mirror.push(groups, with_state=False)
+            _bare(_Torch.add_param_group)(self, param_group)
             try:
                 self._check_group(param_group)
-                self._sync()
+                mirror.add_group(groups, len(groups) - 1)
             except Exception:
-                self.param_groups.pop()
+                groups.pop()
                 raise
-            self._make_eager_state(first)
+            if mirror.shared:
+                self._sync()
+            self._make_eager_state(len(groups) - 1)
 
-    def state_dict(self) -> dict[str, Any]:
-        with self.register_state_dict_post_hook(lambda _, saved: self._finish_saved(saved), prepend=True):
+    def state_dict(self, *, expand: bool = False) -> dict[str, Any]:
+        """With `expand`, in the form that torch.optim loads, whatever `state_dtype` is."""
+        with self.register_state_dict_post_hook(
+            lambda _, saved: self._finish_saved(saved, expand), prepend=True
+        ):
             self._sync()
-            self._mirror.show_state()
             state_dict: dict[str, Any] = _bare(_Torch.state_dict)(self)
         return state_dict
 
-    def _finish_saved(self, state_dict: dict[str, Any]) -> None:
-        state = state_dict["state"]
-        state.update({key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)})
-        _, schedule, recipe = self._settings
-        if schedule is not None or recipe.skip_nonfinite:
-            state_dict["param_groups"][0][checkpoint.PROGRESS] = json.dumps(
-                self._mirror.engine._get_progress()
-            )
+    def _finish_saved(self, state_dict: dict[str, Any], expand: bool) -> None:
+        with self._mirror.lock:
+            self._mirror.states.lend_all(state_dict["state"])
+            if self._mirror.states.stale:
+                self._sync()
+            finish = compact.expand if expand else compact.add_counts
+            finish(state_dict, self.param_groups, self._mirror.states)
+            _, schedule, recipe = self._settings
+            if schedule is not None or recipe.skip_nonfinite:
+                state_dict["param_groups"][0][PROGRESS] = json.dumps(self._mirror.module._get_progress())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of a state dict of this class or of its namesake in torch.optim."""
@@ -293,39 +406,46 @@ class Optimizer(_Torch):
         for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
             result = pre_hook(self, state_dict)
             state_dict = state_dict if result is None else result
-        self._sync()
-        with plain_errors(), torch.inference_mode(False):
-            checkpoint.load(self._mirror, self.param_groups, state_dict, self._fixed)
+        groups = self.param_groups
+        with self._mirror.lock, plain_errors(), torch.inference_mode(False):
+            self._mirror.push(groups, with_state=False)
+            checkpoint.load(self._mirror, groups, state_dict, self._fixed)
+        # torch's load ends so, and subclasses bring old checkpoints up to date there.
+        if type(self).__setstate__ is not Optimizer.__setstate__:
+            self.__setstate__({"state": self.state, "param_groups": groups})
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()
-        self._mirror.show_state()
         kernel, schedule, recipe = self._settings
-        engine = self._mirror.engine
-        table = engine._get_tensors()[1]
-        own = {"kernel": kernel, "schedule": schedule, **recipe._asdict()}
-        return {
-            **super().__getstate__(),
-            "scriptoptim": {**own, "scalars": table, "progress": engine._get_progress()},
+        states = self._mirror.states
+        own = {
+            "kernel": kernel,
+            "schedule": schedule,
+            **recipe._asdict(),
+            "scalars": states.counts.table,
+            "progress": self._mirror.module._get_progress(),
+            "read": [index for index, entry in enumerate(states.held) if type(entry) is not Unread],
         }
+        return {**_Torch.__getstate__(self), "scriptoptim": own}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state)
         own = state.pop("scriptoptim", None)
-        super().__setstate__(state)
+        _Torch.__setstate__(self, state)
         if own is None:  # Wrappers call it to put `state` and `param_groups` in place.
             self.state = self.__dict__["state"]
             return
         self.__dict__.pop("_mirror", None)
-        self._shared = False
-        self._settings = own["kernel"], own["schedule"], Recipe(*(own[name] for name in Recipe._fields))
-        groups = [dict(group) for group in self.param_groups]
-        self._start()
+        recipe = Recipe(*(own[name] for name in Recipe._fields))
+        entries, groups = self.state, [dict(group) for group in self.param_groups]
+        self.state = defaultdict(dict)
+        self._start(Settings(own["kernel"], own["schedule"], recipe))
         # Starting a schedule has set the rates to their first values.
         for group, values in zip(self.param_groups, groups, strict=True):
             group.update(values)
-        self._sync()
-        self._mirror.engine._resume(own["scalars"], own["progress"])
-        self._sync()
+        with plain_errors():
+            self._mirror.restore(
+                self.param_groups, entries, own["scalars"], own["progress"], own.get("read", [])
+            )

@@ -1,6 +1,6 @@
 """Translates between a parameter's entry in `opt.state` and the engine's tensors and scalars."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -9,15 +9,17 @@ from scriptoptim.scripted.batch import Traits
 
 
 class Entries:
-    """Scalars show as live 0-dimensional tensors. Subclass it where torch.optim shows something else."""
+    """Subclass it where torch.optim shows something other than the engine's tensors."""
 
-    # Whether an entry goes out of date with every step.
-    copies_scalars = False
     # Keys that belong to the engine although the rule's `init` does not make them.
     keys: tuple[str, ...] = ()
 
-    def show(self, traits: Traits, tensors: dict[str, Tensor], row: Tensor) -> dict[str, Any]:
-        return {**dict(zip(traits.scalar_names, row.unbind(), strict=True)), **tensors}
+    def __init__(self, scalars: Literal["tensors", "ints", "hidden"] = "tensors") -> None:
+        """`scalars` says how the step count and its like show: tensors are live, and ints are copies."""
+        self.shows_scalars_as = scalars
+
+    def show(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        return tensors
 
     def tensors(self, entry: dict[str, Any], keys: set[str]) -> dict[str, Tensor]:
         """The part of the entry that the engine keeps; `keys` are those that the rule is known to use."""
@@ -30,8 +32,3 @@ class Entries:
     def scalars(self, traits: Traits, entry: dict[str, Any]) -> list[float]:
         pairs = zip(traits.scalar_names, traits.scalar_starts, strict=True)
         return [number(f"state '{name}'", entry.get(name, start)) for name, start in pairs]
-
-
-class TensorsOnly(Entries):
-    def show(self, traits: Traits, tensors: dict[str, Tensor], row: Tensor) -> dict[str, Any]:
-        return dict(tensors)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from scriptoptim._errors import plain_errors
+from scriptoptim._optim import capture
 from scriptoptim._optim.arguments import arguments, not_negative
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.entries import Entries
-from scriptoptim._optim.options import Codec, Group, number
-from scriptoptim.scripted.batch import Traits
+from scriptoptim._optim.options import STORAGE, Codec, Group, number
 from scriptoptim.scripted.rules import lbfgs
+from scriptoptim.scripted.step.capturable import refuse_capture
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -23,6 +24,10 @@ _NUMBERS = {"func_evals": int, "n_iter": int, "t": float, "prev_loss": float}
 
 class _LineSearch(Codec):
     def encode_one(self, key: str, value: Any) -> dict[str, float]:
+        if key in STORAGE and value:
+            raise ValueError(
+                f"LBFGS cannot use {key}: its search needs exact differences of weights and gradients"
+            )
         if key != "line_search_fn":
             return super().encode_one(key, value)
         if value not in (None, "strong_wolfe"):
@@ -41,7 +46,7 @@ class _History(Entries):
 
     keys = (*_LISTS, *_NUMBERS, "d", "prev_flat_grad", "H_diag")
 
-    def show(self, traits: Traits, tensors: dict[str, Tensor], row: Tensor) -> dict[str, Any]:
+    def show(self, tensors: dict[str, Tensor]) -> dict[str, Any]:
         entry: dict[str, Any] = {key: tensors[key] for key in self.keys if key in tensors}
         entry.update({key: kind(entry[key]) for key, kind in _NUMBERS.items() if key in entry})
         for name in _LISTS if "d" in entry else ():
@@ -61,13 +66,13 @@ class _History(Entries):
         }
 
 
-class LBFGS(Optimizer):
+class LBFGS(Optimizer, torch.optim.LBFGS):
     """`torch.optim.LBFGS`, scripted. The closure is all that runs in Python."""
 
     _name, _rule = "LBFGS", lbfgs.NoUpdate
     _search = lbfgs.LBFGS
     _codec = _LineSearch()
-    _entries = _History()
+    _entries = _History("hidden")
 
     def __init__(
         self,
@@ -103,17 +108,19 @@ class LBFGS(Optimizer):
         super()._sync()
         # The history's lists can be edited in place, which no watched dict sees.
         mirror = self._mirror
-        entry = mirror.state.get(mirror.params[0], {})
+        entry = mirror.states.state.get(mirror.states.params[0], {})
         shown = self._entries.tensors({name: entry.get(name) for name in _LISTS}, set())
-        kept = {key: value for key, value in mirror.engine._get_tensors()[0][0].items() if "." in key}
+        kept = {key: value for key, value in mirror.engine._get_tensors(-1)[0][0].items() if "." in key}
         if shown.keys() != kept.keys() or any(shown[key] is not kept[key] for key in kept):
-            mirror.engine._adopt([0], [self._entries.tensors(entry, set())], [[0.0]])
+            mirror.engine._adopt({0: self._entries.tensors(entry, set())}, None)
 
     def _step(
         self, closure: Callable[[], Any] | None = None, grads: Sequence[Tensor | None] | None = None
     ) -> Any:
         if closure is None or grads is not None:
             raise TypeError("LBFGS evaluates the loss itself: call step(closure), with no grads")
+        if capture.is_capturing():
+            refuse_capture("LBFGS decides on the host, from each loss")
         self._check_group(self.param_groups[0])
         self._sync()
         loss, again = self._evaluate(closure, first=True)
@@ -127,6 +134,9 @@ class LBFGS(Optimizer):
             loss = closure()
         if loss is None:
             raise TypeError("the closure returned None, but LBFGS needs the loss")
-        value, grads = number("the closure's loss", loss), [param.grad for param in self._mirror.params]
+        value, grads = (
+            number("the closure's loss", loss),
+            [param.grad for param in self._mirror.states.params],
+        )
         with plain_errors():
             return loss, self._mirror.engine._search(value, grads, first)

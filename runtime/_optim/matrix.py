@@ -3,11 +3,13 @@
 import math
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
-from scriptoptim._optim.arguments import arguments, not_negative, require
+from scriptoptim._optim.arguments import arguments, not_negative, require, with_torchs_keys
 from scriptoptim._optim.base import Common, Optimizer, Params
-from scriptoptim._optim.entries import TensorsOnly
+from scriptoptim._optim.entries import Entries
 from scriptoptim._optim.options import Codec, Group
 from scriptoptim.scripted.rules import adafactor, muon
 
@@ -22,7 +24,7 @@ class _AdafactorCodec(Codec):
         return super().encode_one(key, value)
 
 
-class Adafactor(Optimizer):
+class Adafactor(Optimizer, torch.optim.Adafactor):
     """`torch.optim.Adafactor`, scripted."""
 
     _name, _rule = "Adafactor", adafactor.Adafactor
@@ -39,9 +41,10 @@ class Adafactor(Optimizer):
         *,
         foreach: bool | None = None,
         maximize: bool = False,
+        capturable: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
-        defaults = arguments(locals())
+        defaults = with_torchs_keys(arguments(locals()))
         not_negative(defaults, "lr", "weight_decay")
         not_negative({"eps[0]": eps[0] or 0, "eps[1]": eps[1]}, "eps[0]", "eps[1]")
         require("beta2_decay", beta2_decay, lambda value: value <= 0, "at most 0")
@@ -50,26 +53,34 @@ class Adafactor(Optimizer):
 
 
 class _MuonCodec(Codec):
+    """Each way to adjust the rate but the original is a flag."""
+
+    flags = ("match_rms_adamw", "spectral_unclamped")
+
     def encode_one(self, key: str, value: Any) -> dict[str, float]:
         if key != "adjust_lr_fn":
             return super().encode_one(key, value)
-        if value not in (None, "original", "match_rms_adamw"):
-            raise ValueError(f"adjust_lr_fn is {value!r}, but must be None, 'original' or 'match_rms_adamw'")
-        return {"match_rms_adamw": float(value == "match_rms_adamw")}
+        if value not in (known := (None, "original", *self.flags)):
+            raise ValueError(f"adjust_lr_fn is {value!r}, but must be one of {known}")
+        return {flag: float(value == flag) for flag in self.flags}
 
     def decode_one(self, group: Group, name: str, value: float) -> None:
-        if name == "match_rms_adamw":
-            group["adjust_lr_fn"] = name if value else "original"
-        else:
+        if name not in self.flags:
             super().decode_one(group, name, value)
+        elif value or group["adjust_lr_fn"] == name:
+            group["adjust_lr_fn"] = name if value else "original"
 
 
-class Muon(Optimizer):
-    """`torch.optim.Muon`, scripted."""
+class Muon(Optimizer, torch.optim.Muon):
+    """`torch.optim.Muon`, scripted.
+
+    A tensor of more dimensions is one matrix of its first by all the rest. With `stacked=True` it is a
+    stack of matrices in its last two.
+    """
 
     _name, _rule = "Muon", muon.Muon
     _codec = _MuonCodec(ns_coefficients=("ns_a", "ns_b", "ns_c"))
-    _entries = TensorsOnly()
+    _entries = Entries("hidden")
 
     def __init__(
         self,
@@ -82,6 +93,8 @@ class Muon(Optimizer):
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
+        *,
+        stacked: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
         defaults = arguments(locals())
@@ -91,7 +104,8 @@ class Muon(Optimizer):
 
     def _check_group(self, group: Group) -> None:
         for index, param in enumerate(group["params"]):
-            if param.dim() != 2:
+            if not is_lazy(param) and param.dim() < 2:
                 raise ValueError(
-                    f"Muon takes matrices only, but number {index} of its group has shape {list(param.shape)}"
+                    f"Muon takes matrices only, but number {index} of its group has shape "
+                    f"{list(param.shape)}: give it to another optimizer, and join the two with combine()"
                 )

@@ -1,26 +1,37 @@
-"""Finds parameters that share memory, which script cannot see."""
+"""Finds tensors that share memory, which script cannot see."""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
-def tied_params(params: list[Tensor]) -> list[bool]:
-    """Which parameters may share memory with another."""
-    spans = []
-    for index, param in enumerate(params):
-        if (
-            type(param.data) is Tensor
-            and param.layout == torch.strided
-            and param.numel()
-            and not param.is_meta
-        ):
-            last = sum((size - 1) * stride for size, stride in zip(param.shape, param.stride(), strict=True))
-            spans.append((param.data_ptr(), param.data_ptr() + (last + 1) * param.element_size(), index))
-    tied = [False] * len(params)
-    reach, owner = 0, 0
-    for start, end, index in sorted(spans):
-        if start < reach:
-            tied[index] = tied[owner] = True
-        if end > reach:
-            reach, owner = end, index
-    return tied
+def has_address(value: Any) -> bool:
+    """Not so a lazy parameter, a sparse tensor, or a subclass that wraps other tensors."""
+    if type(value) is not Tensor and type(value) is not nn.Parameter:
+        plain = isinstance(value, Tensor) and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+        if not plain or nn.parameter.is_lazy(value):
+            return False
+    return value.layout is torch.strided
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def overlapping(owned: Iterable[tuple[int, Tensor]]) -> set[int]:
+    """The owners of the tensors that may share memory with another. All must have an address."""
+    spans = [(tensor.data_ptr(), _extent(tensor), owner) for owner, tensor in owned]
+    found: set[int] = set()
+    reach, reacher = 0, 0
+    for start, extent, owner in sorted(spans):
+        if start and extent:  # An empty or a meta tensor has no memory.
+            if start < reach:
+                found.update((owner, reacher))
+            if start + extent > reach:
+                reach, reacher = start + extent, owner
+    return found

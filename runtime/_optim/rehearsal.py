@@ -1,12 +1,15 @@
 """Tries a user's rule on a small tensor, so that its mistakes show before a step can be left half done."""
 
+import contextlib
+import itertools
+import warnings
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch, Traits
+from scriptoptim.scripted.batch import Batch, Traits, is_elementwise
 
 
 def _fault_in_init(traits: Traits, param: Tensor, state: dict[str, Tensor]) -> str | None:
@@ -16,8 +19,10 @@ def _fault_in_init(traits: Traits, param: Tensor, state: dict[str, Tensor]) -> s
             return f"init makes '{key}', but that name is taken"
         if value.data_ptr() in taken:
             return f"init's '{key}' shares memory with the parameter or other state; clone it"
-        if traits.elementwise and (value.shape, value.dtype) != (param.shape, param.dtype):
-            return f"init's '{key}' must have the parameter's shape and dtype; make it with zeros_like"
+        if is_elementwise(traits) and (
+            value.shape != param.shape or value.dtype not in (param.dtype, torch.float32)
+        ):
+            return f"init's '{key}' must have the parameter's shape, and its dtype or float32; use zeros_like"
         taken.add(value.data_ptr())
     return None
 
@@ -42,15 +47,31 @@ def _fault_in_update(
     return None if options == options_before else "update writes its options; keep numbers in batch.scalars"
 
 
+def check_marks(rule: Any, traits: Traits, options: dict[str, float]) -> None:
+    """Only warns, since `init` may make an entry for shapes or options that are not tried here."""
+    unknown = {*traits.weights, *traits.never_negative}
+    trials = [options, dict.fromkeys(options, 1.0), dict.fromkeys(options, 0.0)]
+    for trial, dims in itertools.product(trials, (1, 2)):
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+            unknown -= rule.init(torch.ones([2] * dims, device="cpu"), trial).keys()
+    for name in sorted(unknown):
+        warnings.warn(
+            f"the rule {traits.name} marks '{name}', but its init makes no such state", stacklevel=2
+        )
+
+
 def rehearse(rule: Any, traits: Traits, options: dict[str, float], dims: int) -> None:
     """Runs the rule as plain Python, on a parameter of `dims` dimensions."""
-    param = torch.ones([2] * min(dims, 8), dtype=torch.float64 if traits.elementwise else None, device="cpu")
+    param = torch.ones(
+        [2] * min(dims, 8), dtype=torch.float64 if is_elementwise(traits) else None, device="cpu"
+    )
     try:
         with torch.random.fork_rng(devices=[]):
             state = rule.init(param, options)
-            fault = _fault_in_init(traits, param, state) or _fault_in_update(
-                rule, traits, param, state, options
-            )
+            if not (fault := _fault_in_init(traits, param, state)):
+                if is_elementwise(traits):
+                    state = {key: value.to(param.dtype) for key, value in state.items()}
+                fault = _fault_in_update(rule, traits, param, state, options)
     except KeyError as error:
         fault = f"it reads {error}, which is none of its options, state or scalars"
     except Exception:  # The rule may be for other shapes, or divide by zero, which script allows.

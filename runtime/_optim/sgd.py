@@ -2,30 +2,31 @@
 
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
-from scriptoptim._optim.arguments import arguments, not_negative
+from scriptoptim._optim.arguments import arguments, not_negative, with_torchs_keys
 from scriptoptim._optim.base import Common, Optimizer, Params
-from scriptoptim._optim.entries import TensorsOnly
+from scriptoptim._optim.entries import Entries
 from scriptoptim.scripted.batch import Traits
-from scriptoptim.scripted.fused import FusedSGD
+from scriptoptim.scripted.portable.fused import FusedSGD
 from scriptoptim.scripted.rules import asgd, sgd
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
 
-class _Momentum(TensorsOnly):
+class Momentum(Entries):
     def scalars(self, traits: Traits, entry: dict[str, Any]) -> list[float]:
         return [0.0, float(entry.get("momentum_buffer") is not None)]
 
 
-class SGD(Optimizer):
+class SGD(Optimizer, torch.optim.SGD):
     """`torch.optim.SGD`, scripted."""
 
     _name, _rule = "SGD", sgd.SGD
     _fused = FusedSGD
-    _entries = _Momentum()
+    _entries = Momentum("hidden")
 
     def __init__(
         self,
@@ -40,16 +41,17 @@ class SGD(Optimizer):
         foreach: bool | None = None,
         differentiable: bool = False,
         fused: bool | None = None,
+        capturable: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
-        defaults = arguments(locals())
+        defaults = with_torchs_keys(arguments(locals()))
         not_negative(defaults, "lr", "momentum", "weight_decay")
         if nesterov and (momentum == 0 or dampening != 0):
             raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
         super().__init__(params, defaults, **common)
 
 
-class ASGD(Optimizer):
+class ASGD(Optimizer, torch.optim.ASGD):
     """`torch.optim.ASGD`, scripted."""
 
     _name, _rule = "ASGD", asgd.ASGD

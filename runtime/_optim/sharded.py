@@ -3,27 +3,42 @@
 Importing DTensor is slow, so the mirror imports this module only once it has met one.
 """
 
-import json
 import math
-import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Shard, distribute_tensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
-from scriptoptim.scripted.batch import Traits
+from scriptoptim._optim.aliased import AliasedEngine
+from scriptoptim._optim.coded import coded_names
+from scriptoptim.scripted.batch import Traits, is_elementwise
+from scriptoptim.scripted.state.codes import (
+    codes_fault,
+    has_scales_by_row,
+    is_worth_coding,
+    scale_key,
+    scales_shape,
+)
+from scriptoptim.scripted.state.streams import expanded, stream_of
 
 
-def check(traits: Traits, params: list[Tensor]) -> None:
-    for index, param in enumerate(params):
+def check(traits: Traits, params: list[Tensor], first: int) -> None:
+    for index, param in enumerate(params, first):
         if isinstance(param, DTensor):
-            if not traits.elementwise:
+            if not is_elementwise(traits):
                 raise ValueError(
                     f"{traits.name} needs whole tensors, but parameter {index} is a DTensor: only rules that "
                     "work element by element, such as AdamW, can step a shard"
+                )
+            if traits.sums_over_all:
+                raise ValueError(
+                    f"{traits.name} takes sums over all its parameters, but parameter {index} is a DTensor, "
+                    "of which this rank has only a part"
                 )
             if any(placement.is_partial() for placement in param.placements):
                 raise ValueError(
@@ -35,51 +50,95 @@ def _local(param: Tensor) -> Tensor:
     return param._local_tensor if isinstance(param, DTensor) else param
 
 
-def _shard_of(value: Tensor, param: Tensor, label: str) -> Tensor:
+class _Spread(NamedTuple):
+    """How a tensor lies over a mesh."""
+
+    shape: torch.Size
+    placements: tuple[Placement, ...]
+
+
+def _scales_spread(param: DTensor) -> _Spread | None:
+    """Makes the shards' scales shards of the whole's. None if a block of codes would span two ranks."""
+    shape, by_row = list(param.shape), has_scales_by_row(list(param.shape))
+    # Rows have scales of their own, so only a cut along the dimension after them can split a block.
+    along, pieces = int(by_row), 1
+    placements: list[Placement] = []
+    for size, placement in zip(param.device_mesh.shape, param.placements, strict=True):
+        if type(placement) is Shard and placement.dim == along:
+            pieces *= size
+            placements.append(Shard(1))
+        elif placement.is_replicate() or (by_row and getattr(placement, "dim", None) == 0):
+            placements.append(placement)
+        else:
+            return None
+    if pieces > 1 and (shape[along] % pieces or math.prod(shape[along:]) // pieces % 16):
+        return None
+    return _Spread(torch.Size(scales_shape(shape)), tuple(placements))
+
+
+def _shard_of(value: Tensor, param: Tensor, label: str, spread: _Spread | None = None) -> Tensor:
     """The part of a gradient or a state that belongs to this rank's part of `param`. A plain one is whole."""
     if not isinstance(param, DTensor):
         if isinstance(value, DTensor):
             raise ValueError(f"{label} is a DTensor, but the parameter is a plain tensor")
         return value
+    shape, placements = spread or (param.shape, param.placements)
     # Shards can look alike on some ranks only, and all must raise.
-    if value.shape != param.shape:
-        raise ValueError(
-            f"{label} has shape {list(value.shape)}, but the parameter has shape {list(param.shape)}"
-        )
+    if value.shape != shape:
+        wanted = "should have" if spread else "the parameter has"
+        raise ValueError(f"{label} has shape {list(value.shape)}, but {wanted} shape {list(shape)}")
     if not isinstance(value, DTensor):
-        value = distribute_tensor(value.detach(), param.device_mesh, param.placements, src_data_rank=None)
-    elif value.device_mesh != param.device_mesh:
+        value = distribute_tensor(value.detach(), param.device_mesh, placements, src_data_rank=None)
+        return _local(value).to(_local(param).device)
+    if value.device_mesh != param.device_mesh:
         raise ValueError(f"{label} is on {value.device_mesh}, but the parameter is on {param.device_mesh}")
-    elif value.placements != param.placements:
-        value = value.redistribute(placements=param.placements)
+    elif value.placements != placements:
+        value = value.redistribute(placements=placements)
     return _local(value)
 
 
-def _spread_like(shard: Tensor, param: Tensor) -> Tensor:
+def _spread_like(shard: Tensor, param: Tensor, spread: _Spread | None = None) -> Tensor:
     if not isinstance(param, DTensor):
         return shard
-    return DTensor.from_local(
-        shard, param.device_mesh, param.placements, shape=param.shape, stride=param.stride()
-    )
+    shape, placements = spread or (param.shape, param.placements)
+    # `from_local` would move an offloaded shard to the mesh's device.
+    meta = TensorMeta(shape, (shape[1], 1) if spread else param.stride(), shard.dtype)
+    return DTensor(shard, DTensorSpec(param.device_mesh, placements, meta), requires_grad=False)
 
 
-class ShardedEngine:
+def on_shards(function: Callable[..., Tensor], param: Tensor, *tensors: Tensor) -> Tensor:
+    return _spread_like(function(*map(_local, (param, *tensors))), param)
+
+
+def _decoded(codes: Tensor, scales: Tensor, name: str, index: int) -> Tensor:
+    codes, scales = (t.full_tensor() if isinstance(t, DTensor) else t for t in (codes, scales))
+    if fault := codes_fault(codes, scales, name):
+        raise ValueError(f"state '{name}' of parameter {index} {fault}")
+    return expanded(stream_of(name, codes, scales, False), codes, torch.float32)
+
+
+def _spreads(state: dict[str, Tensor], param: Tensor) -> dict[str, _Spread | None]:
+    """For the scales of its 8-bit entries."""
+    names = coded_names(state) if isinstance(param, DTensor) else []
+    return {scale_key(name): _scales_spread(param) for name in names}  # type: ignore[arg-type]
+
+
+class ShardedEngine(AliasedEngine):
     """Stands in for the engine, and converts the tensors that go in and out."""
 
     def __init__(self, engine: Any, params: list[Tensor]) -> None:
-        self.local = engine
-        recipe = json.loads(engine.describe())
-        self._measures = recipe["max_grad_norm"] is not None or recipe["skip_nonfinite"]
-        self._params = self._shards = params
+        super().__init__(engine, params)
         # For each mesh, its parameters' positions by the number of ranks that hold each element.
         self._copies: dict[DeviceMesh, dict[int, list[int]]] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.local, name)
+    def _stepped(self) -> list[Tensor]:
+        return list(map(_local, self._params))
 
-    def _set_params(self, params: list[Tensor], *rest: Any) -> None:
-        self._params, self._shards, self._copies = params, list(map(_local, params)), {}
-        self.local._set_params([shard.detach() for shard in self._shards], *rest)
+    def hand_over(self) -> None:
+        """Script cannot take a DTensor, so the engine keeps the shards."""
+
+    def _set_params(self, params: list[Tensor], *rest: Any) -> Tensor:
+        self._copies = {}
         meshes = [param.device_mesh for param in params if isinstance(param, DTensor)]
         for index, param in enumerate(params if meshes else []):
             if isinstance(param, DTensor):
@@ -89,55 +148,56 @@ class ShardedEngine:
             else:
                 mesh, copies = meshes[0], meshes[0].size()
             self._copies.setdefault(mesh, {}).setdefault(copies, []).append(index)
-
-    def _follow_params(self) -> None:
-        """FSDP2 replaces a shard when it pads it again, as after loading a state dict."""
-        shards = list(map(_local, self._params))
-        if not all(map(operator.is_, shards, self._shards)):
-            self.local.bind([shard.detach() for shard in shards])
-            self._shards = shards
+        table = super()._set_params(params, *rest)
+        self.local._set_shards(
+            {
+                index: is_worth_coding(list(param.shape)) and _scales_spread(param) is not None
+                for index, param in enumerate(params)
+                if isinstance(param, DTensor)
+            }
+        )
+        return table
 
     def _state_shards(self, index: int, state: dict[str, Tensor]) -> dict[str, Tensor]:
-        param = self._params[index]
+        param, state = self._params[index], state.copy()
+        spreads = _spreads(state, param)
+        for name in coded_names(state) if None in spreads.values() else ():
+            state[name] = _decoded(state[name], state.pop(scale_key(name)), name, index)
         return {
-            key: _shard_of(value, param, f"state '{key}' of parameter {index}")
+            key: _shard_of(value, param, f"state '{key}' of parameter {index}", spreads.get(key))
             for key, value in state.items()
         }
 
-    def _adopt(self, indices: list[int], states: list[dict[str, Tensor]], *rest: Any) -> None:
-        self.local._adopt(indices, list(map(self._state_shards, indices, states)), *rest)
+    def _spread_state(self, index: int, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        param = self._params[index]
+        spreads = _spreads(state, param)
+        return {key: _spread_like(shard, param, spreads.get(key)) for key, shard in state.items()}
+
+    def _adopt(self, states: dict[int, dict[str, Tensor]], *rest: Any) -> None:
+        self.local._adopt({index: self._state_shards(index, state) for index, state in states.items()}, *rest)
 
     def _load(self, states: list[dict[str, Tensor]], *rest: Any) -> None:
         self.local._load([self._state_shards(*entry) for entry in enumerate(states)], *rest)
 
-    def _get_tensors(self) -> tuple[list[dict[str, Tensor]], Tensor]:
-        states, scalars = self.local._get_tensors()
+    def _get_tensors(self, since: int = -1) -> tuple[dict[int, dict[str, Tensor]], Tensor]:
+        states, scalars = self.local._get_tensors(since)
         # The portable kernel lays small states side by side, but deepcopy fails on a DTensor with an offset.
-        pooled = [i for i, state in enumerate(states) if any(map(Tensor.storage_offset, state.values()))]
-        if pooled:
-            for index in pooled:
-                states[index] = {key: shard.clone() for key, shard in states[index].items()}
-            self.local._adopt(pooled, [states[index] for index in pooled], scalars[pooled].tolist())
-        pairs = zip(states, self._params, strict=True)
-        return [
-            {key: _spread_like(shard, param) for key, shard in state.items()} for state, param in pairs
-        ], scalars
-
-    def _step_from_grad(self) -> int:
-        self._step([param.grad for param in self._params], None, 1.0, True)
-        revision: int = self.local._revision()
-        return revision
+        shards = (shard for state in states.values() for shard in state.values())
+        if pooled := [shard for shard in shards if shard.untyped_storage().nbytes() > shard.nbytes]:
+            self.local._unpool(pooled)
+        return {index: self._spread_state(index, state) for index, state in states.items()}, scalars
 
     def _step(
         self, grads: list[Any], sum_of_squares: float | None, grad_scale: float, bump_versions: bool
     ) -> bool:
-        self._follow_params()
         shards = grads.copy()
         # The engine refuses a list of the wrong length, and what is no tensor.
         for index, (grad, param) in enumerate(zip(grads, self._params, strict=False)):
             if isinstance(grad, Tensor):
                 shards[index] = _shard_of(grad, param, f"gradient {index}")
-        if sum_of_squares is None and self._measures and self._copies and len(shards) == len(self._params):
+        limit, skips, _ = self.local._recipe()
+        measures = sum_of_squares is None and (limit is not None or skips)
+        if measures and self._copies and len(shards) == len(self._params):
             sum_of_squares = sum(self._sum_of_squares(mesh, shards) for mesh in self._copies)
         stepped: bool = self.local._step(shards, sum_of_squares, grad_scale, bump_versions)
         if stepped and bump_versions:

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from scriptoptim.scripted import jit
 
-_SCRIPTS = ("data_parallel", "collectives", "buckets", "tensors")
+_SCRIPTS = ("parallel/data_parallel", "parallel/collectives", "parallel/buckets", "tensors")
 # The files that decide what `source` returns.
-INPUTS = [Path(__file__), *(Path(jit.__file__).with_name(f"{name}.py") for name in _SCRIPTS)]
+INPUTS = [Path(__file__), *(Path(jit.__file__).parent / f"{name}.py" for name in _SCRIPTS)]
 
 
 def source() -> str:
-    """Defines the function that runner/channel.cpp declares."""
-    from scriptoptim.scripted.buckets import Bucket
-    from scriptoptim.scripted.data_parallel import DataParallel
+    """Defines the function that ranks/channel.cpp declares."""
+    from scriptoptim.scripted.parallel.buckets import Bucket
+    from scriptoptim.scripted.parallel.data_parallel import DataParallel
 
     jit.script(Bucket)
     archive = io.BytesIO()

@@ -1,44 +1,29 @@
-"""What all schedules share, and how a description becomes the stages of a timeline."""
+"""What all schedules share. Their ranges and formulas are in `scripted/schedules`, for C++ to use too."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 
+from scriptoptim._schedules.functions import compile_function
 from scriptoptim.scripted import jit
-from scriptoptim.scripted.schedules.protocols import Curve
-from scriptoptim.scripted.schedules.timeline import Stage, Timeline
+from scriptoptim.scripted.schedules.arguments import Arguments
+from scriptoptim.scripted.schedules.making import make_schedule
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 Groups = list[dict[str, float]]
 PerGroup = float | Sequence[float]
 
-
-def scripted(cls: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """An instance of `cls`, which is compiled when it is first needed."""
-    jit.script(cls)
-    return cls(*args, **kwargs)
+_script_once: Callable[[Any], Any] = functools.cache(jit.script)
 
 
-def each(value: _T | Sequence[_T]) -> list[_T]:
+def each(value: _T | tuple[_T, ...]) -> list[_T]:
     """A per-group argument as script takes it: one entry for each group, or one for all."""
-    return list(value) if isinstance(value, Sequence) else [value]
-
-
-class Window(NamedTuple):
-    """The steps over which an enclosing schedule puts an inner one in force.
-
-    `begin` is negative for one that was under way when the enclosing schedule resumed.
-    """
-
-    begin: int = 0
-    end: int = 2**62
-    every: int = 1
-    resets: bool = False
+    return list(value) if isinstance(value, tuple) else [value]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +40,8 @@ class Schedule:
     _group_keys: ClassVar = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum")
     # The arguments that take a list with one entry for each group.
     _per_group: ClassVar[tuple[str, ...]] = ()
+    # For these torch raises ValueError, and not TypeError, and refuses even 2.0 for 2.
+    _exact_types: ClassVar[dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -62,23 +49,11 @@ class Schedule:
             if isinstance(value, torch.optim.Optimizer):
                 raise TypeError(f"{type(self).__name__} takes no optimizer: pass it to one, as schedule=...")
             object.__setattr__(self, field.name, _frozen(value))
-        self._check_types()
-        self._require_count("every", 1)
-        if hasattr(self, "last_epoch"):
-            self._require_count("last_epoch", -1)
-        self._check()
-
-    def _check_types(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, float, PerGroup):
-                for item in each(value) if field.type == PerGroup else [value]:
-                    if not isinstance(item, numbers.Real):
-                        kind = type(item).__name__
-                        raise TypeError(f"{type(self).__name__}'s {field.name} is a {kind}, not a number")
-
-    def _check(self) -> None:
-        """Raises for arguments that are wrong whatever the optimizer."""
+        for name, kind in self._exact_types.items():
+            self._require(
+                isinstance(getattr(self, name), kind), name, f"of type {getattr(kind, '__name__', kind)}"
+            )
+        make_schedule(self._tree(), [])
 
     def _require(self, holds: bool, name: str, wanted: str) -> None:
         if not holds:
@@ -86,72 +61,50 @@ class Schedule:
                 f"{type(self).__name__}'s {name} must be {wanted}, but got {getattr(self, name)!r}"
             )
 
-    def _require_count(self, name: str, least: int) -> None:
-        value = getattr(self, name)
-        self._require(isinstance(value, int) and value >= least, name, f"an integer of at least {least}")
+    def _numbers(self, name: str, value: Any) -> list[float]:
+        if name == "milestones" and not isinstance(value, tuple):
+            raise TypeError(f"{type(self).__name__}'s {name} is a {type(value).__name__}, not a list")
+        values = each(value) if name in ("milestones", *self._per_group) else [value]
+        for item in values:
+            if not isinstance(item, numbers.Real):
+                raise TypeError(f"{type(self).__name__}'s {name} is a {type(item).__name__}, not a number")
+        return list(map(float, values))
 
-    def _check_resumable(self, groups: Groups, *needed: str) -> None:
-        if getattr(self, "last_epoch", -1) != -1:
-            for index, group in enumerate(groups):
-                if missing := [name for name in needed if name not in group]:
-                    raise KeyError(
-                        f"{type(self).__name__} has a last_epoch, but group {index} has no {missing[0]}"
-                    )
+    def _inner(self) -> Sequence["Schedule"]:
+        return ()
 
-    def _capacity(self, groups: Groups) -> int:
-        """Checks the per-group lists against `groups`. Returns their length, or 0 if there are none."""
+    def _tree(self) -> list[Arguments]:
+        """Its own arguments, and then those of the schedules inside it."""
+        own = next(cls for cls in type(self).__mro__ if cls.__module__.startswith("scriptoptim."))
         lists = [name for name in self._per_group if isinstance(getattr(self, name), tuple)]
-        for name in lists:
-            self._require(
-                len(getattr(self, name)) == len(groups), name, f"one value or a list of {len(groups)}"
-            )
-        return len(groups) if lists else 0
+        args = Arguments(own.__name__, type(self).__name__, {}, {}, lists, [], len(self._inner()))
+        for field in dataclasses.fields(own):
+            name, value = field.name, getattr(self, field.name)
+            if name == "schedulers" or (value is None and field.default is None):
+                continue
+            if name in ("lr_lambda", "scale_fn"):
+                args.functions = [compile_function(function, name) for function in each(value)]
+            elif isinstance(field.default, str):
+                args.words[name] = str(value)
+            else:
+                args.numbers[name] = self._numbers(name, value)
+        return [args, *(entry for inner in self._inner() for entry in inner._tree())]
 
     def _build(self, groups: Groups) -> object:
         """A fresh instance of a compiled class that meets the engine's `Schedule` interface."""
-        capacity = self._capacity(groups)
-        return scripted(Timeline, type(self).__name__, self._stages(groups, Window()), capacity)
-
-    def _stages(self, groups: Groups, window: Window) -> list[Stage]:
-        raise TypeError(f"{type(self).__name__} cannot be run: use the classes of scriptoptim.schedules")
+        schedule = make_schedule(self._tree(), groups)
+        _compile_classes(schedule)
+        return schedule
 
 
-@dataclasses.dataclass(frozen=True)
-class CurveSchedule(Schedule):
-    """A schedule with a formula of its own, which makes one stage."""
-
-    # Whether the formula ignores the present rate.
-    _absolute: ClassVar[bool] = False
-
-    def _curve(self, groups: Groups) -> Curve:
-        raise NotImplementedError
-
-    def _presets(self, groups: Groups) -> Groups:
-        return [{}]
-
-    def _first_epoch(self) -> int:
-        return int(getattr(self, "last_epoch", -1)) + 1
-
-    def _opens(self, epoch: int) -> bool:
-        """Whether the formula acts on the epoch that it starts from."""
-        return True
-
-    def _stages(self, groups: Groups, window: Window) -> list[Stage]:
-        self._check_resumable(groups, "initial_lr")
-        epoch = self._first_epoch()
-        stage = scripted(
-            Stage,
-            self._curve(groups),
-            self._presets(groups),
-            begin=window.begin,
-            end=window.end,
-            every=window.every * self.every,
-            first_epoch=epoch,
-            resets=window.resets,
-            opens=self._opens(epoch),
-            absolute=self._absolute,
-        )
-        return [stage]
+def _compile_classes(value: Any) -> None:
+    """Only those that a schedule uses are compiled, when it is first built."""
+    if isinstance(value, list):
+        for item in value:
+            _compile_classes(item)
+    elif type(value).__module__.startswith("scriptoptim.scripted."):
+        _compile_classes(list(vars(value).values()))
+        _script_once(type(value))
 
 
 def _frozen(value: Any) -> Any:

@@ -1,8 +1,8 @@
 """Optimizers and collectives across processes."""
 
-from scriptoptim.distributed._broadcast import broadcast_coalesced
-from scriptoptim.distributed._cluster import connect
-from scriptoptim.distributed._optimizer import DistributedOptimizer
-from scriptoptim.distributed._sync import sync
+from scriptoptim.distributed._client.cluster import connect
+from scriptoptim.distributed._ranks.broadcast import broadcast_coalesced
+from scriptoptim.distributed._ranks.sync import sync
+from scriptoptim.distributed._rpc.optimizer import DistributedOptimizer
 
 __all__ = ["DistributedOptimizer", "broadcast_coalesced", "connect", "sync"]

@@ -1,7 +1,8 @@
 """The signatures of the server's methods, version 1 of the protocol.
 
 An RPC to a script function sends its name and typed arguments, and no Python. The server dispatches on
-that name (cpp/server/methods.h), so these bodies never run.
+that name (cpp/server/methods.h), so these bodies never run. The name holds this module's, which is why
+this file is not in `_client` and must not move.
 """
 
 import functools
@@ -20,6 +21,10 @@ def join(ticket: str, worker_id: int, address: str) -> tuple[str, list[Tensor]]:
 
 
 def pull() -> tuple[list[Tensor], list[int], list[int]]:
+    raise NotImplementedError
+
+
+def pull_average() -> tuple[list[Tensor], list[int], list[int]]:
     raise NotImplementedError
 
 

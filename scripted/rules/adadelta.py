@@ -14,6 +14,8 @@ class Adadelta:
     p = p - lr d
     """
 
+    never_negative = ("square_avg", "acc_delta")
+
     def __init__(self) -> None:
         pass
 

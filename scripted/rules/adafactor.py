@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.decay import shrink
 
 
 def _rms(tensor: Tensor) -> Tensor:
@@ -19,6 +18,8 @@ class Adafactor:
     p = p - max(eps2, rms(p)) min(lr, 1 / sqrt(t)) u / max(1, rms(u) / d)
     """
 
+    never_negative = ("variance",)
+
     def __init__(self) -> None:
         pass
 
@@ -31,19 +32,20 @@ class Adafactor:
     def update(self, batch: Batch, options: dict[str, float]) -> None:
         weight = math.pow(batch.step, options["beta2_decay"])
         rate = min(options["lr"], 1.0 / math.sqrt(batch.step))
-        # Kept as tensors: reading one would make a GPU wait.
-        sizes = [_rms(p).clamp(min=options["eps2"]) * rate for p in batch.params]
-        shrink(batch, options)
         for i, (p, g) in enumerate(zip(batch.params, batch.grads)):
-            eps1 = options["eps1"]
+            eps1, wide = options["eps1"], p.dtype == torch.float64
             if math.isnan(eps1):  # None: the dtype's own epsilon.
-                eps1 = math.pow(2.0, -52.0 if p.dtype == torch.float64 else -23.0)
+                eps1 = 2.0**-52 if wide else 2.0**-23
+            size = _rms(p).clamp(min=options["eps2"]) * rate
+            if options["weight_decay"] != 0.0:
+                p.mul_(1.0 - options["lr"] * options["weight_decay"])
+            u = g * g  # The portable kernel's one temporary.
             if g.dim() < 2:
-                u = batch.state["variance"][i].lerp_(g * g, weight).clone()
+                torch.rsqrt(batch.state["variance"][i].lerp_(u, weight), out=u)
             else:
-                u = g * g
                 rows = batch.state["row_var"][i].lerp_(u.mean(-1, keepdim=True), weight)
                 columns = batch.state["col_var"][i].lerp_(u.mean(-2, keepdim=True), weight)
-                torch.mul(rows / rows.mean(-2, keepdim=True).clamp(min=eps1), columns, out=u)
-            u.clamp_(min=eps1 * eps1).rsqrt_().mul_(g)
-            p.addcmul_(u, sizes[i] / (_rms(u) / options["d"]).clamp(min=1.0), value=-1.0)
+                rows = rows / rows.mean(-2, keepdim=True).clamp(min=eps1)
+                torch.mul(rows.rsqrt(), columns.rsqrt(), out=u)  # No root is taken for each element.
+            u.clamp_(max=1.0 / max(eps1, 1e-300 if wide else 1e-38)).mul_(g)
+            p.addcmul_(u, size / (_rms(u) / options["d"]).clamp(min=1.0), value=-1.0)

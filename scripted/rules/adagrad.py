@@ -18,6 +18,7 @@ class Adagrad:
     """
 
     sparse = True
+    never_negative = ("sum",)
 
     def __init__(self) -> None:
         pass

@@ -15,6 +15,8 @@ class Adam:
     AMSGrad (Reddi et al., 2018) takes the largest v so far.
     """
 
+    never_negative = ("exp_avg_sq", "max_exp_avg_sq")
+
     def __init__(self) -> None:
         pass
 

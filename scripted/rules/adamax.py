@@ -14,6 +14,8 @@ class Adamax:
     p = p - lr m^ / u, where ^ corrects the average's bias
     """
 
+    never_negative = ("exp_inf",)
+
     def __init__(self) -> None:
         pass
 

@@ -16,6 +16,7 @@ class ASGD:
     """
 
     scalars = {"eta": 0.0, "mu": 1.0}
+    weights = ("ax",)
 
     def __init__(self) -> None:
         pass

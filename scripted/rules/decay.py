@@ -27,3 +27,11 @@ def decayed(batch: Batch, options: dict[str, float]) -> Tensors:
     else:
         grads = with_l2(batch, options)
     return grads
+
+
+def decay_by_rate(options: dict[str, float]) -> float:
+    """The share that a step takes off the weights. With `decouple_lr`, only the rate's schedule scales it."""
+    scale = options["lr"]
+    if options["decouple_lr"] != 0.0:
+        scale = scale / options["max_lr"] if options["max_lr"] > 0.0 else 1.0
+    return scale * options["weight_decay"]

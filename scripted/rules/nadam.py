@@ -20,6 +20,7 @@ class NAdam:
     """
 
     scalars = {"mu_product": 1.0}
+    never_negative = ("exp_avg_sq",)
 
     def __init__(self) -> None:
         pass

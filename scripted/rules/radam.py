@@ -14,6 +14,8 @@ class RAdam:
     p = p - lr r m^ sqrt(1 - beta2^t) / (sqrt(v) + eps) once rho > 5, and p - lr m^ before
     """
 
+    never_negative = ("exp_avg_sq",)
+
     def __init__(self) -> None:
         pass
 

@@ -12,6 +12,9 @@ class RMSprop:
     p = p - lr g / (sqrt(v) + eps)
     """
 
+    never_negative = ("square_avg",)
+    _cancelling = ("square_avg", "grad_avg")
+
     def __init__(self) -> None:
         pass
 

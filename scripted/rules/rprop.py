@@ -12,6 +12,8 @@ class Rprop:
     p = p - size sign(g)
     """
 
+    never_negative = ("step_size",)
+
     def __init__(self) -> None:
         pass
 
@@ -19,25 +21,11 @@ class Rprop:
         return {"prev": torch.zeros_like(param), "step_size": torch.full_like(param, options["lr"])}
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        prev, size = batch.state["prev"], batch.state["step_size"]
-        agreement = torch._foreach_mul(batch.grads, prev)
-        torch._foreach_sign_(agreement)
-        kept = torch._foreach_clamp_min(agreement, 0.0)
-        flipped = torch._foreach_sub(kept, agreement)
-        # Exactly one of the three terms is not zero, so the factor is exact.
-        factor = torch._foreach_add(kept, flipped)
-        torch._foreach_neg_(factor)
-        torch._foreach_add_(factor, 1.0)
-        torch._foreach_add_(factor, kept, alpha=options["eta_plus"])
-        torch._foreach_add_(factor, flipped, alpha=options["eta_minus"])
-        torch._foreach_mul_(size, factor)
-        torch._foreach_clamp_min_(size, options["step_size_min"])
-        torch._foreach_clamp_max_(size, options["step_size_max"])
-        # A clamp to zero where flipped and to infinity elsewhere: a product would turn inf into NaN.
-        bound = torch._foreach_reciprocal(flipped)
-        torch._foreach_sub_(bound, 1.0)
-        torch._foreach_copy_(prev, batch.grads)
-        torch._foreach_clamp_max_(prev, bound)
-        torch._foreach_neg_(bound)
-        torch._foreach_clamp_min_(prev, bound)
-        torch._foreach_addcmul_(batch.params, torch._foreach_sign(prev), size, -1.0)
+        for p, g, prev, size in zip(batch.params, batch.grads, batch.state["prev"], batch.state["step_size"]):
+            agreement = g * prev
+            flipped = agreement < 0.0
+            kept_or_zero = torch.where(agreement > 0.0, size * options["eta_plus"], size)
+            size.copy_(torch.where(flipped, size * options["eta_minus"], kept_or_zero))
+            size.clamp_(options["step_size_min"], options["step_size_max"])
+            prev.copy_(g).masked_fill_(flipped, 0.0)
+            p.addcmul_(prev.sign(), size, value=-1.0)

@@ -16,6 +16,7 @@ class SparseAdam:
     sparse = True
     _dense = False
     _complex = False
+    never_negative = ("exp_avg_sq",)
 
     def __init__(self) -> None:
         pass

@@ -80,8 +80,22 @@ class Timeline:
             if stage.covers(self.steps) and (stage.absolute or (self.steps == 0 and stage.begin == 0)):
                 stage.move(self.steps, index, base_lr, group)
 
+    def follow_initial_rates(self, options: list[dict[str, float]]) -> None:
+        """A group's `initial_lr` is its last stage's base, until a program or a wrapper's load edits it."""
+        count = len(self.stages)
+        if len(self.base_lrs) > len(options) * count:
+            self.base_lrs = self.base_lrs[: len(options) * count]
+        for index, group in enumerate(options):
+            old = self.base_lrs[(index + 1) * count - 1]
+            new = group.get("initial_lr", old)
+            if new != old:
+                for place in range(index * count, (index + 1) * count):
+                    if self.base_lrs[place] == old:
+                        self.base_lrs[place] = new
+
     def advance(self, options: list[dict[str, float]]) -> None:
         self.steps += 1
+        self.follow_initial_rates(options)
         for position, stage in enumerate(self.stages):
             if stage.covers(self.steps) and (self.steps - stage.begin) % stage.every == 0:
                 for index, group in enumerate(options):

@@ -1,10 +1,16 @@
 #pragma once
 
+#include <sys/types.h>
+#include <unistd.h>
+
 #include <filesystem>
 #include <streambuf>
 #include <string>
 
 namespace scriptoptim {
+
+// The absolute path that a write to `path` reaches, through links whose target may not exist yet.
+std::filesystem::path destination_of(const std::string& path, std::error_code& error);
 
 // A file that replaces `path` whole or not at all. Throws std::runtime_error, with a message that names
 // `path`. Making one and dropping it shows whether `path` can be written, and changes nothing.
@@ -21,7 +27,10 @@ class AtomicFile : public std::streambuf {
  private:
   std::streamsize xsputn(const char* data, std::streamsize size) override;
   int_type overflow(int_type letter) override;
-  void open_partial();
+  pos_type seekpos(pos_type to, std::ios_base::openmode) override {
+    return ::lseek(descriptor_, to, SEEK_SET);
+  }
+  void open_partial(mode_t mode);
   [[noreturn]] void fail(const std::string& cause) const;
 
   std::string name_;

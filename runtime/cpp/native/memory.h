@@ -3,34 +3,46 @@
 
 #include <c10/core/TensorImpl.h>
 
-#include <optional>
+#include <string_view>
 
 #include "native/abi.h"
 
 namespace scriptoptim::native {
 
-inline std::optional<Type> real_type(c10::ScalarType type) {
+inline Format format_of(c10::ScalarType type) {
   switch (type) {
     case c10::kFloat:
     case c10::kComplexFloat:
-      return Type::kFloat;
+      return Format::kFloat;
     case c10::kDouble:
     case c10::kComplexDouble:
-      return Type::kDouble;
+      return Format::kDouble;
     case c10::kBFloat16:
-      return Type::kBFloat16;
+      return Format::kBFloat16;
     case c10::kHalf:
-      return Type::kHalf;
+      return Format::kHalf;
     default:
-      return std::nullopt;
+      return Format::kAbsent;
   }
 }
 
-// Null unless the elements fill one stretch of CPU memory that holds their very values. Any further
+// Of state, which may be codes too.
+inline Format stored_format_of(c10::ScalarType type) {
+  return type == c10::kChar ? Format::kSigned8 : type == c10::kByte ? Format::kUnsigned8 : format_of(type);
+}
+
+// A complex element is two.
+inline Index count_reals(const c10::TensorImpl& tensor, Format format) {
+  return tensor.numel() * (static_cast<Index>(tensor.itemsize()) == size_of(format) ? 1 : 2);
+}
+
+// Null unless the elements fill one stretch of memory that holds their very values. Any further
 // dispatch key means that it may not: a subclass, a conjugate or negative view, a batched tensor.
 inline char* plain_data(c10::TensorImpl& tensor, bool to_write) {
   static const c10::DispatchKeySet kPlain({c10::DispatchKey::CPU, c10::DispatchKey::ADInplaceOrView,
-                                           c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutocastCPU});
+                                           c10::DispatchKey::AutogradCPU, c10::DispatchKey::AutocastCPU,
+                                           c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA,
+                                           c10::DispatchKey::AutocastCUDA});
   if ((tensor.key_set() | kPlain) != kPlain || !tensor.has_storage() || tensor.numel() == 0) return nullptr;
   if (!tensor.is_contiguous() && !tensor.is_non_overlapping_and_dense()) return nullptr;
   const c10::Storage& storage = tensor.unsafe_storage();
@@ -48,6 +60,19 @@ inline bool lines_up(const c10::TensorImpl& a, const c10::TensorImpl& b) {
   for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
     if (sizes[dim] != others[dim]) return false;
     if (!contiguous && sizes[dim] != 1 && a.strides()[dim] != b.strides()[dim]) return false;
+  }
+  return true;
+}
+
+// `shape` is one of a Rank's.
+inline bool has_shape(const c10::TensorImpl& tensor, std::string_view shape, c10::IntArrayRef of_param) {
+  if (!tensor.is_contiguous() || tensor.dim() != std::ssize(shape)) return false;
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    std::int64_t length = 1;
+    for (int axis = 0; (shape[dim] - '@') >> axis; ++axis) {
+      if ((shape[dim] - '@') >> axis & 1) length *= of_param[axis];
+    }
+    if (tensor.sizes()[dim] != length) return false;
   }
   return true;
 }

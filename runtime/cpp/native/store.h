@@ -1,14 +1,15 @@
-// Reads the script class `Store` (scripted/store.py), and keeps what it has read while that holds.
+// Reads the script class `Store` (scripted/state/store.py), and keeps what it has read while that holds.
 #pragma once
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <vector>
 
-#include "native/abi.h"
+#include "native/memory.h"
 
 namespace scriptoptim::native {
 
@@ -24,6 +25,8 @@ struct Slot {
   bool ready = false;  // The state is complete, and no other parameter shares the memory.
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   std::int64_t numel = 0;
+  c10::ScalarType dtypes[kMaxStreams] = {};  // What the script has checked.
+  std::vector<at::Tensor> scales;            // By stream, if any has codes.
 };
 
 struct Group {
@@ -31,6 +34,7 @@ struct Group {
   bool complete = true;         // It has all the options that the kernel reads.
   bool maximize = false;
   bool coalesce = true;
+  bool stochastic = false;
 };
 
 class StoreView {
@@ -74,14 +78,18 @@ class StoreView {
       }
       group.maximize = find("maximize").value_or(0) != 0;
       group.coalesce = find("coalesce_grad").value_or(1) != 0;
+      group.stochastic = find("stochastic_rounding").value_or(0) != 0;
     }
   }
 
   void read_slots(const c10::ivalue::Object& store) {
     // Traits and Layout are named tuples; these are their fields' places.
-    constexpr int kTakesDense = 2, kScalarNames = 6, kShape = 0, kDtype = 1, kKeys = 3;
+    constexpr int kReach = 1, kTakesDense = 2, kScalarNames = 6, kShape = 0, kDtype = 1, kKeys = 3,
+                  kDtypes = 4;
     const c10::IValue traits = store.getAttr("traits");
     takes_dense = traits.toTupleRef().elements()[kTakesDense].toBool();
+    // Format 1 has a flag there.
+    const bool format1 = traits.toTupleRef().elements()[kReach].isBool();
     const auto names = traits.toTupleRef().elements()[kScalarNames].toListRef();
     columns.clear();
     for (const char* const* name = kernel_.scalars; *name; ++name) {
@@ -104,14 +112,24 @@ class StoreView {
       if (layouts.toListRef()[i].isNone()) continue;
       const auto& layout = layouts.toListRef()[i].toTupleRef().elements();
       slot.ready = !tied.toListRef()[i].toBool();
-      slot.dtype = layout[kDtype].toScalarType();
+      slot.dtype = slot.dtypes[kParam] = layout[kDtype].toScalarType();
       slot.numel = c10::multiply_integers(layout[kShape].toIntVector());
       const auto in_use = layout[kKeys].toListRef();
       const auto state = states.toListRef()[i].toGenericDict();
       for (std::size_t k = 0; k < keys.size(); ++k) {
-        if (std::find(in_use.begin(), in_use.end(), keys[k]) != in_use.end()) {
-          slot.tensors[kMaster + k] = state.at(keys[k]).toTensor();
-        }
+        const std::size_t at = std::find(in_use.begin(), in_use.end(), keys[k]) - in_use.begin();
+        if (at == in_use.size()) continue;
+        const at::Tensor& tensor = slot.tensors[kMaster + k] = state.at(keys[k]).toTensor();
+        const bool wide = c10::isReducedFloatingType(slot.dtype) && tensor.scalar_type() == c10::kFloat;
+        const c10::ScalarType dtype = slot.dtypes[kMaster + k] =
+            !format1 ? layout[kDtypes].toListRef()[at].toScalarType()
+            : wide   ? c10::kFloat
+                     : slot.dtype;
+        if (!is_coded(stored_format_of(dtype))) continue;
+        const c10::IValue key(keys[k].toStringRef() + "_scale");
+        slot.ready &= state.contains(key) && std::find(in_use.begin(), in_use.end(), key) == in_use.end();
+        slot.scales.resize(kMaxStreams);
+        if (slot.ready) slot.scales[kMaster + k] = state.at(key).toTensor();
       }
     }
   }

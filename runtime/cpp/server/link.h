@@ -17,11 +17,15 @@ namespace rpc = torch::distributed::rpc;
 using MessagePtr = c10::intrusive_ptr<rpc::Message>;
 using PipePtr = std::shared_ptr<tensorpipe::Pipe>;
 
-// A failure to write shows as a failure of the pipe's next read.
-inline void send(const PipePtr& pipe, const MessagePtr& message) {
+// Calls `done` once the message's memory is free. A failure to write shows as a failure of the pipe's next
+// read.
+inline void send(const PipePtr& pipe, const MessagePtr& message, std::function<void()> done = [] {}) {
   auto [wire, buffers] = rpc::tensorpipeSerialize(message, {}, {});
   auto kept = std::make_shared<rpc::TensorpipeWriteBuffers>(std::move(buffers));
-  pipe->write(std::move(wire), [kept](const tensorpipe::Error&) {});
+  pipe->write(std::move(wire), [kept, done](const tensorpipe::Error&) mutable {
+    kept.reset();
+    done();
+  });
 }
 
 // Reads one message of at most `limit` bytes. `done` gets it, or null and the reason, on TensorPipe's own

@@ -1,5 +1,5 @@
 // How parameters and gradients travel. A tensor costs the transport far more than a few kilobytes do, so
-// small ones of a dtype go as one. runtime/distributed/_packing.py is the trainer's side.
+// small ones of a dtype go as one. runtime/distributed/_client/packing.py is the trainer's side.
 #pragma once
 
 #include <ATen/core/ivalue.h>
@@ -12,6 +12,12 @@
 namespace scriptoptim::server {
 
 using Gradients = c10::List<std::optional<at::Tensor>>;
+
+inline size_t bytes_of(const std::vector<at::Tensor>& tensors) {
+  size_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) bytes += tensor.nbytes();
+  return bytes;
+}
 
 // Tensor i stands for the next counts[i] of `indices`, which are parameters' places. With a count of 1 it is
 // that parameter's as it is; with more, theirs flattened and joined.

@@ -3,43 +3,31 @@
 #include <malloc.h>
 #include <sys/resource.h>
 
-#include "runner/artifact.h"
-#include "runner/signals.h"
-#include "server/claim.h"
-#include "server/shard.h"
+#include "common/artifact.h"
+#include "common/output.h"
+#include "common/signals.h"
+#include "server/buffer_pool.h"
+#include "server/checkpoint_lock.h"
+#include "server/resume.h"
+#include "server/served.h"
 #include "server/trainers.h"
 
-namespace scriptoptim {
+namespace scriptoptim::server {
 namespace {
 
-using namespace server;
-
-void tune_process() {
+void tune_process(size_t param_bytes) {
   // A trainer takes about ten descriptors.
   rlimit files{};
   ::getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
   ::setrlimit(RLIMIT_NOFILE, &files);
+  // Room for a push, a pull and a step's temporaries.
+  pool_buffers(3 * param_bytes + (16 << 20));
 #ifdef __GLIBC__
-  // Every request allocates the same buffers. Mapped afresh each time, their page faults cost more than the
-  // step. One arena lets all threads reuse them.
+  // Small tensors come from malloc. With one heap that it does not shrink at once, all threads reuse them.
   ::mallopt(M_ARENA_MAX, 1);
-  ::mallopt(M_MMAP_MAX, 0);
   ::mallopt(M_TRIM_THRESHOLD, 1 << 30);
 #endif
-}
-
-// A checkpoint of some other model would be served in the artifact's place, with no sign of it.
-void check_same_model(const Optimizer& resumed, const std::string& checkpoint, const Flags& flags) {
-  const Optimizer original =
-      as_input_error([&] { return Optimizer(flags.file(), {Kernel::Portable, c10::kCPU}); });
-  const auto alike = [](const at::Tensor& a, const at::Tensor& b) {
-    return a.sizes() == b.sizes() && a.scalar_type() == b.scalar_type();
-  };
-  if (!std::ranges::equal(original.params(), resumed.params(), alike)) {
-    throw InputError(checkpoint + " is not a checkpoint of " + flags.file() +
-                     ": their parameters differ in number, shape or dtype");
-  }
 }
 
 }  // namespace
@@ -47,9 +35,9 @@ void check_same_model(const Optimizer& resumed, const std::string& checkpoint, c
 int serve(const std::vector<std::string>& args) {
   const Flags flags(args, "ARTIFACT",
                     {"--listen", "--checkpoint", "--checkpoint-every", "--token-file", "--consistency"});
-  const Shard::Options options{device_of(flags),
-                               flags.choice("--consistency", {"serialized", "hogwild"}) == "serialized",
-                               flags.text("--checkpoint"), flags.integer("--checkpoint-every", 0, 1)};
+  const Served::Options options{device_of(flags),
+                                flags.choice("--consistency", {"serialized", "hogwild"}) == "serialized",
+                                flags.text("--checkpoint"), flags.integer("--checkpoint-every", 0, 1)};
   if (options.checkpoint_every > 0 && !options.checkpoint) {
     throw InputError("--checkpoint-every needs --checkpoint");
   }
@@ -58,23 +46,25 @@ int serve(const std::vector<std::string>& args) {
   if (token.empty() && !address.is_loopback()) {
     throw InputError("--listen " + address.str() + " is not a loopback address, so it needs --token-file");
   }
-  std::optional<Claim> claim;
+  std::optional<CheckpointLock> checkpoint_lock;
   if (options.checkpoint) {
     check_writable(*options.checkpoint);
-    claim.emplace(*options.checkpoint);
+    checkpoint_lock.emplace(*options.checkpoint);
   }
 
   const bool resumed = options.checkpoint && std::filesystem::exists(*options.checkpoint);
-  const Optimizer optimizer = load_artifact(resumed ? *options.checkpoint : flags.file(), flags);
+  Optimizer optimizer = load_artifact(resumed ? *options.checkpoint : flags.file(), flags);
   if (resumed) {
-    check_same_model(optimizer, *options.checkpoint, flags);
+    check_is_checkpoint_of(flags.file(), optimizer, *options.checkpoint);
     note("resuming from " + *options.checkpoint + " at step " + std::to_string(optimizer.steps()));
   }
 
-  tune_process();
+  // An artifact may have been saved for evaluation, and trainers take their gradients at what they pull.
+  optimizer.use_average(false);
+  tune_process(bytes_of(optimizer.params()));
   catch_stop_signals();
-  Shard shard(optimizer, options);
-  Trainers trainers(shard);
+  Served served(optimizer, options);
+  Trainers trainers(served);
   auto listener = Socket::listen(address);
   JsonLine()
       .add("listening", listener->local().str())
@@ -82,13 +72,16 @@ int serve(const std::vector<std::string>& args) {
       .add("resumed", resumed)
       .add("kernel", optimizer.kernel())
       .print();
-  keep_door(*listener, token, std::bind_front(&Trainers::add, &trainers));
+  admit_trainers(*listener, token, std::bind_front(&Trainers::add, &trainers));
   listener.reset();
 
   // Every connection is closed by now, so a step that this misses is one that was never acknowledged.
-  if (options.checkpoint) shard.checkpoint();
+  if (options.checkpoint) {
+    served.checkpoint().wait();
+    if (!served.checkpoint_error().empty()) return 1;
+  }
   JsonLine().add("stopped", true).add("steps", optimizer.steps()).print();
   return 0;
 }
 
-}  // namespace scriptoptim
+}  // namespace scriptoptim::server

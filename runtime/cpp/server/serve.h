@@ -3,9 +3,9 @@
 #include <string>
 #include <vector>
 
-namespace scriptoptim {
+namespace scriptoptim::server {
 
 // `scriptoptim-run serve`. Takes the arguments after the command, and returns the exit status.
 int serve(const std::vector<std::string>& args);
 
-}  // namespace scriptoptim
+}  // namespace scriptoptim::server

@@ -59,19 +59,20 @@ std::vector<at::Tensor> requiring_grad(std::vector<at::Tensor> tensors) {
 
 }  // namespace
 
-// One trainer's connection. Its next request is read only when the last has run, so requests need no lock.
-// Whatever is pending holds a reference, and the last to go takes the trainer's contexts with it.
+// One trainer's connection. Its next request is read only when the last has been answered, so requests need
+// no lock, and answers do not pile up for a trainer that has stopped reading. Whatever is pending holds a
+// reference, and the last to go takes the trainer's contexts with it.
 class Trainer final : public Guest, public std::enable_shared_from_this<Trainer> {
  public:
-  Trainer(Trainers& host, std::shared_ptr<Socket> door, std::string ticket)
-      : host_(host), door_(std::move(door)), ticket_(std::move(ticket)) {}
+  Trainer(Trainers& host, std::shared_ptr<Socket> control, std::string ticket)
+      : host_(host), control_(std::move(control)), ticket_(std::move(ticket)) {}
 
   int open() override {
     // On the address that the trainer came to, which under a wildcard --listen is one that it can reach.
-    listener_ = host_.network_->listen({"uv://" + door_->local().with_port(0)});
+    listener_ = host_.network_->listen({"uv://" + control_->local().with_port(0)});
     const std::string address = listener_->address("uv");
     listener_->accept([self = shared_from_this()](const tensorpipe::Error& error, PipePtr pipe) {
-      if (error) return dismiss(*self->door_, error.what());
+      if (error) return dismiss(*self->control_, error.what());
       self->adopt(self->requests_, std::move(pipe));
       self->read_request();
     });
@@ -104,22 +105,24 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
   void read_request() {
     const size_t limit = joined_ ? host_.request_limit_ : kJoinLimit;
     receive(requests_, limit, [self = shared_from_this()](MessagePtr request, const std::string& failure) {
-      if (!request) return dismiss(*self->door_, failure);
+      if (!request) return dismiss(*self->control_, failure);
       self->host_.workers_.run([self, request = std::move(request)] { self->handle(*request); });
     });
   }
 
   void handle(rpc::Message& request) {
+    const auto next = [self = shared_from_this()] {
+      self->joined_ ? self->read_request()
+                    : dismiss(*self->control_, "the first call must be a join, with the ticket");
+    };
     try {
-      if (const MessagePtr response = respond(request)) {
-        response->setId(request.id());
-        send(requests_, response);
-      }
+      const MessagePtr response = respond(request);
+      if (!response) return next();
+      response->setId(request.id());
+      send(requests_, response, next);
     } catch (const std::exception& error) {
-      send(requests_, rpc::createExceptionResponse(python_error(error), request.id()));
+      send(requests_, rpc::createExceptionResponse(python_error(error), request.id()), next);
     }
-    if (!joined_) return dismiss(*door_, "the first call must be a join, with the ticket");
-    read_request();
   }
 
   // Null if the answer comes later.
@@ -145,7 +148,7 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
     const std::vector<at::Tensor> inputs = requiring_grad(request.tensors());
     // A copy, as a model may change its input in place, which a leaf forbids.
     for (at::Tensor& tensor : request.tensors()) {
-      tensor = tensor.to(host_.shard_.options().device, tensor.scalar_type(), false, tensor.requires_grad());
+      tensor = tensor.to(host_.served_.options().device, tensor.scalar_type(), false, tensor.requires_grad());
     }
     const std::unique_ptr<rpc::RpcCommandBase> command = rpc::deserializeRequest(request);
     auto* const envelope = dynamic_cast<autograd::RpcWithAutograd*>(command.get());
@@ -178,16 +181,16 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
     // Parsed here, as TensorPipe ends the process over an address that it cannot read.
     trainer_url_ = "uv://" + Address::parse(args.at(2).toStringRef()).str();
     listener_->close();
-    methods_.emplace(host_.shard_);
+    methods_.emplace(host_.served_);
     joined_ = true;
-    return c10::ivalue::Tuple::create(host_.identity_, host_.shard_.packing().outlines());
+    return c10::ivalue::Tuple::create(host_.identity_, host_.served_.packing().outlines());
   }
 
   MessagePtr backward(const rpc::Message& request) {
     Methods& own = methods();
     const auto command = autograd::PropagateGradientsReq::fromMessage(request);
     const autograd::AutogradMetadata& ids = command->getAutogradMetadata();
-    std::vector<at::Tensor> grads = host_.shard_.read([&] {
+    std::vector<at::Tensor> grads = host_.served_.read([&] {
       return own.context(ids.autogradContextId)
           .backward(ids.autogradMessageId, command->getGrads(), command->retainGraph());
     });
@@ -209,8 +212,8 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
     receive(gradients_, host_.request_limit_,
             [self = shared_from_this()](const MessagePtr& answer, const std::string& failure) {
               if (!answer) {
-                return dismiss(*self->door_, "it cannot send gradients back to " + self->trainer_url_ +
-                                                 "; check the trainer's TP_SOCKET_IFNAME: " + failure);
+                return dismiss(*self->control_, "it cannot send gradients back to " + self->trainer_url_ +
+                                                    "; check the trainer's TP_SOCKET_IFNAME: " + failure);
               }
               send(self->requests_, answer);
               self->relay_answers();
@@ -225,7 +228,7 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
   static constexpr char kOnlyMethods[] = "it runs its own methods only, and no operator, Python or RRef call";
 
   Trainers& host_;
-  const std::shared_ptr<Socket> door_;
+  const std::shared_ptr<Socket> control_;
   const std::string ticket_;
   std::shared_ptr<tensorpipe::Listener> listener_;
   std::mutex closing_;
@@ -240,13 +243,12 @@ class Trainer final : public Guest, public std::enable_shared_from_this<Trainer>
   std::optional<Methods> methods_;
 };
 
-Trainers::Trainers(Shard& shard)
-    : shard_(shard),
+Trainers::Trainers(Served& served)
+    : served_(served),
       identity_(random_name()),
       network_(std::make_unique<tensorpipe::Context>(tensorpipe::ContextOptions().name("server"))),
       workers_(kWorkerThreads, -1, [] { at::init_num_threads(); }) {
-  size_t bytes = 0;
-  for (const at::Tensor& param : shard.params()) bytes += param.nbytes();
+  const size_t bytes = bytes_of(served.params());
   request_limit_ = kRequestAllowance + 2 * bytes;
   Decoder::install();
   // Not shared memory, which spins on a core, nor multiplexed TCP, which opens sixteen more ports.
@@ -261,8 +263,8 @@ Trainers::~Trainers() {
   workers_.waitWorkComplete();
 }
 
-std::shared_ptr<Guest> Trainers::add(std::shared_ptr<Socket> door, std::string ticket) {
-  return std::make_shared<Trainer>(*this, std::move(door), std::move(ticket));
+std::shared_ptr<Guest> Trainers::add(std::shared_ptr<Socket> control, std::string ticket) {
+  return std::make_shared<Trainer>(*this, std::move(control), std::move(ticket));
 }
 
 }  // namespace scriptoptim::server

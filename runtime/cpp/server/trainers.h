@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "server/door.h"
+#include "server/admission.h"
 
 namespace tensorpipe {
 class Context;
@@ -13,21 +13,21 @@ class Context;
 
 namespace scriptoptim::server {
 
-class Shard;
+class Served;
 class Trainer;
 
-// Serves `shard` over RPC to the trainers that the door admits.
+// Serves `served` over RPC to the trainers that have been admitted.
 class Trainers {
  public:
-  explicit Trainers(Shard& shard);
+  explicit Trainers(Served& served);
   ~Trainers();
 
-  std::shared_ptr<Guest> add(std::shared_ptr<Socket> door, std::string ticket);
+  std::shared_ptr<Guest> add(std::shared_ptr<Socket> control, std::string ticket);
 
  private:
   friend class Trainer;
 
-  Shard& shard_;
+  Served& served_;
   size_t request_limit_;
   // Tells a trainer that two of its addresses are one server.
   std::string identity_;

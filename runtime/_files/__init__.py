@@ -1,0 +1,1 @@
+"""How an artifact gets to the disk and back whole."""

@@ -1,0 +1,1 @@
+"""`scriptoptim build --sdk`: all that C and C++ need to make an optimizer with no Python."""

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "embed/atomic_file.h"
+#include "formats/safetensors.h"
+
+namespace scriptoptim {
+
+// A safetensors file whose tensors are written piece by piece, so that none need fit in memory. It appears
+// whole or not at all.
+class TensorFile {
+ public:
+  // Throws InputError if the format cannot hold these tensors.
+  TensorFile(const std::string& path, const std::vector<Outline>& tensors);
+
+  // The next elements of the tensor `index`.
+  void append(size_t index, const at::Tensor& piece);
+  void commit() { file_.commit(); }
+
+ private:
+  AtomicFile file_;
+  std::vector<int64_t> offsets_;
+};
+
+}  // namespace scriptoptim

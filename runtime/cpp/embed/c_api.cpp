@@ -1,0 +1,174 @@
+#include "embed/c_api.h"
+
+#include <ATen/ops/_sparse_coo_tensor_unsafe.h>
+
+#include <cstdio>
+
+#include "embed/c_arguments.h"
+#include "embed/gradients.h"
+#include "embed/libtorch_version.h"
+
+struct scriptoptim_optimizer : scriptoptim::Optimizer {};
+
+namespace scriptoptim::from_c {
+namespace {
+
+// A fixed buffer, so that running out of memory can be told too.
+thread_local char last_error[2048];
+
+template <typename Action>
+scriptoptim_status guarded(const Action& action) noexcept {
+  const auto note = [](const char* text) { std::snprintf(last_error, sizeof last_error, "%s", text); };
+  try {
+    try {
+      action();
+      return SCRIPTOPTIM_OK;
+    } catch (const std::exception& error) {
+      note(message_of(error).c_str());
+    }
+  } catch (const std::bad_alloc&) {
+    note("out of memory");
+  } catch (...) {
+    note("an exception of an unknown type");
+  }
+  return SCRIPTOPTIM_ERROR;
+}
+
+template <typename Action>
+scriptoptim_status with(scriptoptim_optimizer* optimizer, const Action& action) noexcept {
+  return guarded([&] { action(*static_cast<Optimizer*>(given(optimizer, "the optimizer"))); });
+}
+
+template <typename Make>
+scriptoptim_status create(scriptoptim_optimizer** out, const Make& make) noexcept {
+  return guarded([&] {
+    *given(out, "out") = nullptr;
+    *out = new scriptoptim_optimizer{make()};
+  });
+}
+
+// The step checks the rows' numbers.
+at::Tensor sparse(const at::Tensor& values, const at::Tensor& rows, const at::Tensor& param, size_t index) {
+  if (rows.dim() != 1 || rows.scalar_type() != at::kLong)
+    throw Error(c10::str("the rows of gradient ", index, " are not a vector of int64"));
+  std::vector<int64_t> shape = param.sizes().vec();
+  if (!shape.empty()) shape[0] = rows.numel();
+  if (shape.empty() || values.sizes() != shape) {
+    throw Error(c10::str("gradient ", index, " has shape ", values.sizes(), ", but must hold ", rows.numel(),
+                         " rows of a parameter of shape ", param.sizes()));
+  }
+  return at::_sparse_coo_tensor_unsafe(rows.unsqueeze(0), values, param.sizes(),
+                                       values.options().layout(at::kSparse));
+}
+
+// What the C++ class takes a model for.
+struct Tensors {
+  std::vector<at::Tensor> all;
+  const std::vector<at::Tensor>& parameters() const { return all; }
+};
+
+}  // namespace
+
+extern "C" {
+
+const char* scriptoptim_last_error() { return last_error; }
+
+scriptoptim_status scriptoptim_make(const char* rule, const scriptoptim_group* groups, size_t group_count,
+                                    const scriptoptim_option* options, size_t option_count,
+                                    const scriptoptim_schedule* schedule, scriptoptim_kernel_choice kernel,
+                                    scriptoptim_optimizer** out) {
+  return create(out, [&] {
+    check_libtorch();
+    std::vector<Group> all;
+    for (const scriptoptim_group& own : array(groups, group_count, "groups")) all.push_back(group(own));
+    return Optimizer::make(given(rule, "the rule"), all, from_c::options(options, option_count),
+                           schedule ? from_c::schedule(*schedule) : Schedule(), from_c::kernel(kernel));
+  });
+}
+
+scriptoptim_status scriptoptim_load(const char* path, scriptoptim_kernel_choice kernel,
+                                    scriptoptim_optimizer** out) {
+  return create(out, [&] { return Optimizer(given(path, "the path"), {.kernel = from_c::kernel(kernel)}); });
+}
+
+void scriptoptim_destroy(scriptoptim_optimizer* optimizer) { delete optimizer; }
+
+scriptoptim_status scriptoptim_bind(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
+                                    size_t count) {
+  return with(optimizer, [&](Optimizer& self) { self.bind(from_c::params(params, count)); });
+}
+
+scriptoptim_status scriptoptim_resume(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
+                                      size_t count) {
+  return with(optimizer, [&](Optimizer& self) { self.resume(Tensors{from_c::params(params, count)}); });
+}
+
+scriptoptim_status scriptoptim_step(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
+                                    size_t count, int* applied) {
+  return scriptoptim_step_sparse(optimizer, grads, nullptr, count, applied);
+}
+
+scriptoptim_status scriptoptim_step_sparse(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
+                                           const DLTensor* const* rows, size_t count, int* applied) {
+  return with(optimizer, [&](Optimizer& self) {
+    std::vector<at::Tensor> all = tensors(grads, count, "gradient");
+    if (rows) {
+      const std::vector<at::Tensor> numbers = tensors(rows, count, "row list"), own = self.params();
+      for (size_t i = 0; i < std::min(count, own.size()); ++i) {
+        if (all[i].defined() && numbers[i].defined()) all[i] = sparse(all[i], numbers[i], own[i], i);
+      }
+    }
+    const bool stepped = self.step(all);
+    if (applied) *applied = stepped;
+  });
+}
+
+scriptoptim_status scriptoptim_step_closure(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
+                                            size_t count, scriptoptim_closure closure, void* context,
+                                            double* loss) {
+  return with(optimizer, [&](Optimizer& self) {
+    given(closure, "the closure");
+    const std::vector<at::Tensor> all = tensors(grads, count, "gradient");
+    const double first = step_by_evaluations(self, [&] {
+      double value = 0;
+      if (const int status = closure(context, &value)) throw Error(c10::str("the closure returned ", status));
+      return std::pair(value, all);
+    });
+    if (loss) *loss = first;
+  });
+}
+
+scriptoptim_status scriptoptim_get_option(scriptoptim_optimizer* optimizer, int64_t group, const char* name,
+                                          double* value) {
+  return with(optimizer,
+              [&](Optimizer& self) { *given(value, "value") = self.get_option(group, given(name, "name")); });
+}
+
+scriptoptim_status scriptoptim_set_option(scriptoptim_optimizer* optimizer, int64_t group, const char* name,
+                                          double value) {
+  return with(optimizer, [&](Optimizer& self) { self.set_option(group, given(name, "name"), value); });
+}
+
+scriptoptim_status scriptoptim_report(scriptoptim_optimizer* optimizer, double metric) {
+  return with(optimizer, [&](Optimizer& self) { self.report(metric); });
+}
+
+scriptoptim_status scriptoptim_use_average(scriptoptim_optimizer* optimizer, int on) {
+  return with(optimizer, [&](Optimizer& self) { self.use_average(on != 0); });
+}
+
+scriptoptim_status scriptoptim_grad_norm(scriptoptim_optimizer* optimizer, double* norm) {
+  return with(optimizer, [&](Optimizer& self) { *given(norm, "norm") = self.grad_norm().value_or(-1); });
+}
+
+scriptoptim_status scriptoptim_describe(scriptoptim_optimizer* optimizer, const char** json) {
+  thread_local std::string text;
+  return with(optimizer, [&](Optimizer& self) { *given(json, "json") = (text = self.describe()).c_str(); });
+}
+
+scriptoptim_status scriptoptim_save(scriptoptim_optimizer* optimizer, const char* path) {
+  return with(optimizer, [&](Optimizer& self) { self.save(given(path, "the path")); });
+}
+
+}  // extern "C"
+}  // namespace scriptoptim::from_c

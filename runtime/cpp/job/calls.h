@@ -1,0 +1,36 @@
+// Calls a job on a batch. An undefined tensor in a batch leaves its argument at the default, which the job's
+// own methods cannot do, as they fill the arguments in order.
+#pragma once
+
+#include <functional>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "embed/optimizer.h"
+
+namespace scriptoptim {
+
+using Batch = std::vector<at::Tensor>;
+// The loss, and a list with each parameter's gradient or None.
+using LossAndGradients = std::pair<double, c10::IValue>;
+
+// If not, the whole batch goes to the model, whose output is the loss.
+bool has_criterion(const Optimizer& job);
+// The loss of `batch`, for which the model has given `output`.
+at::Tensor loss_from(const Optimizer& job, const c10::IValue& output, const Batch& batch);
+
+// Without `self`.
+std::span<const c10::Argument> forward_arguments(const Optimizer& job);
+// The part of `batch` that goes to the model.
+std::span<const at::Tensor> inputs_of(const Optimizer& job, const Batch& batch);
+// What `forward` is to be given for them.
+std::vector<c10::IValue> arguments_of(const Optimizer& job, std::span<const at::Tensor> inputs);
+
+at::Tensor loss_of(const Optimizer& job, const Batch& batch);
+
+// One step, for which `gradients` is called as often as the rule asks. Returns the first loss.
+double step_with(const Optimizer& job, const std::function<LossAndGradients()>& gradients);
+double train_step(const Optimizer& job, const Batch& batch);
+
+}  // namespace scriptoptim

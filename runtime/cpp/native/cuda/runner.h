@@ -1,0 +1,263 @@
+// Launches a plan's kernels. Nothing here waits for a device, but `settle`.
+#pragma once
+
+#include <cstring>
+#include <optional>
+#include <span>
+
+#include "native/batches.h"
+#include "native/cuda/launcher.h"
+#include "native/cuda/plan.h"
+#include "native/cuda/staged.h"
+
+namespace scriptoptim::native::cuda {
+
+// A step that one GPU takes alone.
+struct Request {
+  std::optional<double> max_grad_norm;
+  bool skip_nonfinite = false;
+  double grad_scale = 1;
+  // Only then may it be skipped or captured, and the tensors below be defined.
+  bool counts_on_device = false;
+  bool tallied = false;
+  std::vector<at::Tensor> rates;  // For each group.
+  at::Tensor scale, found_inf;
+};
+
+class Runner {
+ public:
+  Runner(const Kernel& kernel, const std::string& folder, Gpu policy, const Proof& proof)
+      : plan(kernel, folder, policy, proof), kernel_(kernel), proof_(proof), staged_(proof) {}
+
+  // Takes the memory that `update` needs. `batches` is null if the device keeps the counts.
+  void reserve(const Batches* batches) {
+    if (!kernel_.update) staged_.reserve(plan.tasks, batches);
+  }
+
+  // Waits for the devices.
+  void add_totals(const Batches& batches, std::vector<double>& totals) {
+    staged_.reserve(plan.tasks, &batches);
+    staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, batches, nullptr); }, nullptr);
+    staged_.add_totals(plan.tasks, totals);
+    clear();
+  }
+
+  // With `batches`, the host has prepared the coefficients; without, `prepared` has them.
+  void update(const Batches* batches, const Coefficients* prepared = nullptr,
+              const Verdict* verdict = nullptr) {
+    if (!kernel_.update) {
+      staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, *batches, verdict); }, verdict);
+      return clear();
+    }
+    for_alike(plan.tasks, std::mem_fn(&Task::module), [&](std::span<const Task> tasks) {
+      const Queue queue(*tasks.front().device);
+      Launcher<Update> launcher(queue, tasks.front().module->update);
+      launcher.launch.prepared = prepared;
+      launcher.launch.verdict = verdict;
+      const Batch* current = nullptr;
+      for (const Task& task : tasks) {
+        const Item& item = proof_.items[task.index];
+        if (item.sparse) {
+          update_rows(queue, task, batches->of(item).coefficients);
+          continue;
+        }
+        if (batches && current != &batches->of(item)) {
+          launcher.flush();
+          launcher.launch.coefficients = (current = &batches->of(item))->coefficients;
+        }
+        if (const Index width = code_width(item.streams, item.count)) {
+          const Index blocks = divided_up(threads_for(item.count, width, kBlock), kThreads);
+          launcher.add(task.index, item.count, blocks, item.streams, item.present, width);
+        } else {
+          launcher.add(task.index, item.count, divided_up(item.count, kChunk), item.streams, item.present);
+        }
+      }
+      launcher.flush();
+    });
+    clear();
+  }
+
+  // Whether the plan has all of `count` parameters, dense and on one device, which can also read the request.
+  bool can_step_alone(std::size_t count, const Request& request) {
+    const Task& first = plan.tasks.front();
+    const auto fits = [&](const Task& task) {
+      const Group& group = proof_.store.groups[proof_.store.slots[task.index].group];
+      return task.device == first.device && !proof_.items[task.index].sparse && group.complete;
+    };
+    if (plan.tasks.size() != count || !std::all_of(plan.tasks.begin(), plan.tasks.end(), fits)) return false;
+    if (request.counts_on_device) {
+      if (kernel_.reach == Reach::kBatch) return false;  // Its batches follow from the counts.
+      const c10::Device device = proof_.param(first.index).device();
+      const auto readable = [&](const at::Tensor& number, bool may_be_double) {
+        if (!number.defined()) return true;
+        const bool typed =
+            number.scalar_type() == c10::kFloat || (may_be_double && number.scalar_type() == c10::kDouble);
+        return typed && number.numel() == 1 && number.device() == device &&
+               plain_data(*number.unsafeGetTensorImpl(), false);
+      };
+      const at::Tensor& table = proof_.store.scalars;
+      if (table.device() != device || table.size(1) > kMaxScalars ||
+          count_names(kernel_.options) > kMaxOptions)
+        return false;
+      if (!readable(request.scale, false) || !readable(request.found_inf, false)) return false;
+      for (const at::Tensor& rate : request.rates) {
+        if (!readable(rate, true)) return false;
+      }
+      if (!tally_.defined() || tally_.device() != device) {
+        if (Queue(*first.device).capturing()) return false;  // Every replay would zero it.
+        unsettled_ = settle();
+        tally_ = table.new_zeros({sizeof(Tally) / sizeof(Index)}, c10::kLong);
+        seen_ = {};
+      }
+    }
+    return (measuring_ = plan.measuring(*first.device)) != nullptr;
+  }
+
+  void step_alone(const Request& request, const Batches& batches) {
+    const bool measures = request.max_grad_norm || request.skip_nonfinite;
+    Index partials = 0;
+    for (const Task& task : plan.tasks)
+      partials += measures * divided_up(proof_.items[task.index].count, kNormChunk);
+    // From torch's allocator, which keeps it for this stream's work, or for the graph that is being captured.
+    const Index coefficients = request.counts_on_device && kernel_.update ? proof_.items.size() : 0;
+    const std::int64_t bytes =
+        sizeof(Verdict) + coefficients * sizeof(Coefficients) + partials * sizeof(double);
+    scratch_ = proof_.param(plan.tasks.front().index).new_empty({bytes / 8}, c10::kDouble);
+    auto* verdict = static_cast<Verdict*>(scratch_.mutable_data_ptr());
+    auto* prepared = reinterpret_cast<Coefficients*>(verdict + 1);
+    auto* sums = reinterpret_cast<double*>(prepared + coefficients);
+    reserve(request.counts_on_device ? nullptr : &batches);
+
+    const Queue queue(*plan.tasks.front().device);
+    if (measures) square(queue, sums, request.skip_nonfinite);
+    const Judge judge{sums,
+                      partials,
+                      request.max_grad_norm.value_or(-1),
+                      request.skip_nonfinite,
+                      request.grad_scale,
+                      address<float>(request.scale),
+                      address<float>(request.found_inf),
+                      verdict,
+                      request.tallied ? static_cast<Tally*>(tally_.mutable_data_ptr()) : nullptr};
+    queue.launch(measuring_->judge, 1, &judge);
+    if (!request.counts_on_device) return update(&batches, nullptr, verdict);
+    if (!kernel_.update) {
+      staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, request, verdict); }, verdict);
+      return clear();
+    }
+    prepare(queue, request, prepared, verdict);
+    update(nullptr, prepared, verdict);
+  }
+
+  // The steps that the device has judged since the last call, replays of a graph included. Waits for it.
+  Tally settle() {
+    Tally news = std::exchange(unsettled_, {});
+    if (!tally_.defined()) return news;
+    const Tally before = seen_;
+    std::memcpy(&seen_, tally_.cpu().const_data_ptr(), sizeof seen_);
+    news.applied += seen_.applied - before.applied;
+    news.skipped += seen_.skipped - before.skipped;
+    news.last_skipped = seen_.last_skipped;
+    return news;
+  }
+
+  // Of the last `step_alone`.
+  at::Tensor norm() const { return scratch_.select(0, offsetof(Verdict, norm) / sizeof(double)); }
+
+  Plan plan;
+
+ private:
+  template <class T>
+  static const T* address(const at::Tensor& tensor) {
+    return tensor.defined() ? static_cast<const T*>(tensor.const_data_ptr()) : nullptr;
+  }
+
+  void update_rows(const Queue& queue, const Task& task, const Coefficients& coefficients) const {
+    const Index count = count_reals(*task.values.unsafeGetTensorImpl(), format_of(task.values.scalar_type()));
+    const Streams& streams = proof_.items[task.index].streams;
+    Rows rows{coefficients,
+              {},
+              streams.compact ? *streams.compact : Compact{},
+              address<Index>(task.rows),
+              count,
+              count / task.rows.numel()};
+    std::copy_n(streams.data, kMaxStreams, rows.data);
+    rows.data[kGrad] = const_cast<char*>(address<char>(task.values));
+    const Index threads = threads_for(count, rows.width, rows.compact.width > 0 ? kBlock : 1);
+    queue.launch(task.module->rows, divided_up(threads, kThreads), &rows);
+  }
+
+  void clear() {
+    plan.tasks.clear();
+    staged_.clear();
+  }
+
+  void square(const Queue& queue, double* partials, bool poison) const {
+    Launcher<Square> launcher(queue, measuring_->square);
+    launcher.launch.partials = partials;
+    launcher.launch.poison = poison;
+    // In the parameters' order, so that the sum does not depend on where the modules lie in memory.
+    std::vector<std::size_t> indices;
+    for (const Task& task : plan.tasks) indices.push_back(task.index);
+    std::sort(indices.begin(), indices.end());
+    for (const std::size_t index : indices) {
+      const Item& item = proof_.items[index];
+      launcher.add(unsigned(item.streams.format[kGrad]), item.count, divided_up(item.count, kNormChunk),
+                   item.streams, 1 << kGrad);
+    }
+    launcher.flush();
+  }
+
+  Start start_of(const Task& task, const Batches& batches, const Verdict* verdict) const {
+    const Given& given = batches.of(proof_.items[task.index]).given;
+    Start start{};
+    std::copy_n(given.options, count_names(kernel_.options), start.options);
+    std::copy_n(given.scalars, kMaxScalars, start.scalars);
+    start.step = given.step;
+    start.grad_factor = given.grad_factor;
+    start.verdict = verdict;
+    return start;
+  }
+
+  // With the counts on the device.
+  Start start_of(const Task& task, const Request& request, const Verdict* verdict) const {
+    const StoreView& store = proof_.store;
+    const std::int64_t group = store.slots[task.index].group;
+    Start start{};
+    std::copy(store.groups[group].options.begin(), store.groups[group].options.end(), start.options);
+    while (kernel_.options[start.rate_option] && std::strcmp(kernel_.options[start.rate_option], "lr") != 0)
+      ++start.rate_option;
+    const at::Tensor& rate = request.rates[group];
+    start.rate = kernel_.options[start.rate_option] ? address<char>(rate) : nullptr;
+    start.rate_format = rate.defined() ? format_of(rate.scalar_type()) : Format::kAbsent;
+    start.grad_factor = store.groups[group].maximize ? -1 : 1;
+    start.table = store.scalars.mutable_data_ptr<double>();
+    start.width = store.scalars.size(1);
+    std::copy(store.columns.begin(), store.columns.end(), start.columns);
+    start.verdict = verdict;
+    return start;
+  }
+
+  void prepare(const Queue& queue, const Request& request, Coefficients* prepared,
+               const Verdict* verdict) const {
+    const auto group = [&](const Task& task) { return proof_.store.slots[task.index].group; };
+    for_alike(plan.tasks, group, [&](std::span<const Task> tasks) {
+      Prepare launch{start_of(tasks.front(), request, verdict), prepared, 0, {}};
+      for (const Task& task : tasks) {
+        launch.indices[launch.count++] = task.index;
+        if (launch.count < Prepare::kIndices && &task != &tasks.back()) continue;
+        queue.launch(measuring_->prepare, divided_up(launch.count, kThreads), &launch);
+        launch.count = 0;
+      }
+    });
+  }
+
+  const Kernel& kernel_;
+  const Proof& proof_;
+  Staged staged_;
+  const Module* measuring_ = nullptr;
+  at::Tensor scratch_, tally_;
+  Tally seen_{}, unsettled_{};
+};
+
+}  // namespace scriptoptim::native::cuda

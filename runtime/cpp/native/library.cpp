@@ -1,0 +1,81 @@
+// The native library's entry points, for C++ and as operators for Python. One translation unit, since torch's
+// headers are most of the time that a first step waits for.
+#include <torch/library.h>
+
+#include "native/interfaces.h"
+#include "native/loader.h"
+#include "native/native.h"
+
+namespace scriptoptim::native {
+namespace {
+
+c10::ivalue::Object& part(const c10::IValue& owner, const char* name) {
+  return *owner.toObjectRef().getAttr(name).toObject();
+}
+
+// Nobody may hold the lock meanwhile.
+void attach_mutex(const c10::IValue& owner) {
+  part(owner, "lock").setAttr("mutex", interfaces::mutex().holding(c10::make_intrusive<Mutex>()));
+}
+
+void boxed_attach(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const Arguments arguments = torch::jit::last(*stack, 3);
+  attach(arguments[0], arguments[1].toStringRef(), static_cast<Gpu>(arguments[2].toInt()));
+  torch::jit::drop(*stack, 3);
+}
+
+void boxed_attach_mutex(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  attach_mutex(torch::jit::pop(*stack));
+}
+
+// Returns what is wrong, or nothing.
+void boxed_try_kernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  std::string fault;
+  try {
+    load_kernel(stack->back().toStringRef());
+  } catch (const std::runtime_error& error) {
+    fault = error.what();
+  }
+  stack->back() = fault;
+}
+
+void boxed_last_step(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const auto [native, portable] =
+      held_by<Stepper>(part(stack->back(), "kernels").getAttr("native")).last_step;
+  stack->back() = native;
+  stack->emplace_back(portable);
+}
+
+}  // namespace
+
+void attach(const c10::IValue& engine, const std::string& path, Gpu gpu) {
+  const Kernel& kernel = load_kernel(path);
+  const std::string folder = path.substr(0, path.rfind('/') + 1);
+  c10::IValue native;
+  switch (const std::int64_t format = engine.toObjectRef().getAttr("format").toInt()) {
+    case 1:
+      // Its script gives such a rule one tensor at a time, whatever the rule reads.
+      if (kernel.reach != Reach::kElement)
+        throw std::runtime_error("in format 1 only elementwise rules have one");
+      native = interfaces::format1().holding(c10::make_intrusive<LockingStepper>(kernel, folder, gpu));
+      break;
+    case 2:
+      native = interfaces::format2().holding(c10::make_intrusive<Stepper>(kernel, folder, gpu));
+      attach_mutex(engine);
+      break;
+    default:
+      throw std::runtime_error("the native library does not know format " + std::to_string(format));
+  }
+  part(engine, "kernels").setAttr("native", native);
+}
+
+TORCH_LIBRARY(scriptoptim, library) {
+  using torch::CppFunction;
+  library.def("attach(Any engine, str path, int gpu) -> ()",
+              CppFunction::makeFromBoxedFunction<&boxed_attach>());
+  library.def("attach_mutex(Any owner) -> ()", CppFunction::makeFromBoxedFunction<&boxed_attach_mutex>());
+  library.def("try_kernel(str path) -> str", CppFunction::makeFromBoxedFunction<&boxed_try_kernel>());
+  library.def("last_step(Any engine) -> (int, int)", CppFunction::makeFromBoxedFunction<&boxed_last_step>());
+}
+
+}  // namespace scriptoptim::native

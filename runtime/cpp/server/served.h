@@ -1,0 +1,128 @@
+// The served artifact: who may touch it when, and when it is saved.
+#pragma once
+
+#include <mutex>
+#include <shared_mutex>
+
+#include "embed/engine.h"
+#include "embed/optimizer.h"
+#include "server/checkpoints.h"
+#include "server/packing.h"
+
+namespace scriptoptim::server {
+
+class Served {
+ public:
+  struct Options {
+    c10::Device device = c10::kCPU;
+    bool serialized = true;
+    std::optional<std::string> checkpoint;
+    int64_t checkpoint_every = 0;
+  };
+
+  Served(Optimizer optimizer, Options options)
+      : optimizer_(std::move(optimizer)),
+        options_(std::move(options)),
+        params_(optimizer_.params()),
+        packing_(params_) {
+    if (options_.checkpoint)
+      checkpoints_.emplace(optimizer_.module(), *options_.checkpoint,
+                           [this] { return wait_for<std::unique_lock>(); });
+  }
+
+  const Options& options() const { return options_; }
+  const std::vector<at::Tensor>& params() const { return params_; }
+  const Packing& packing() const { return packing_; }
+
+  // Runs `action`, which reads the parameters. In serialized mode no step runs meanwhile.
+  template <typename Action>
+  auto read(const Action& action) {
+    if (!options_.serialized) return action();
+    const auto lock = wait_for<std::shared_lock>();
+    return action();
+  }
+
+  c10::IValue pack_average() {
+    return read([&] { return Packing(optimizer_.eval_params()).pack(); });
+  }
+
+  // Whether the rule is wrong unless this one server has all the parameters. Format 1 has no such rule.
+  bool sums_over_all() const {
+    const auto method = engine_of(optimizer_.module()).find_method("_sums_over_all");
+    return method && (*method)({}).toBool();
+  }
+
+  c10::IValue forward(std::vector<c10::IValue> args, torch::jit::Kwargs kwargs) {
+    TORCH_CHECK(optimizer_.is_job(), "the artifact holds no model; save it with model= to call forward");
+    const torch::jit::Method method = optimizer_.module().get_method("forward");
+    // A call from Python may give an int for a float. The first of `declared` is self.
+    const auto& declared = method.function().getSchema().arguments();
+    for (size_t i = 1; i < declared.size(); ++i) {
+      const auto named = kwargs.find(declared[i].name());
+      c10::IValue* given = i <= args.size() ? &args[i - 1] : named == kwargs.end() ? nullptr : &named->second;
+      if (given && given->isInt() && !c10::IntType::get()->isSubtypeOf(*declared[i].type()) &&
+          c10::FloatType::get()->isSubtypeOf(*declared[i].type())) {
+        *given = static_cast<double>(given->toInt());
+      }
+    }
+    return read([&] { return method(std::move(args), kwargs); });
+  }
+
+  // A method that the engine's own lock makes safe and that changes nothing.
+  c10::IValue ask(const std::string& method, std::vector<c10::IValue> args) const {
+    // Not Optimizer::call, which drops the class of an exception that the trainer is to raise again.
+    return optimizer_.module().get_method(method)(std::move(args));
+  }
+
+  // Checks `grads`, which may make the engine note what it has found, and returns the sum that step() takes.
+  c10::IValue measure(const Gradients& grads) {
+    const auto lock = wait_for<std::shared_lock>();
+    return ask("_measure", {grads});
+  }
+
+  c10::IValue change(const std::string& method, std::vector<c10::IValue> args) {
+    const auto lock = wait_for<std::unique_lock>();
+    return ask(method, std::move(args));
+  }
+
+  bool step(const Gradients& grads, std::optional<double> sum_of_squares) {
+    auto lock = wait_for<std::unique_lock>();
+    // Version counters stay as they are, or one trainer's step would fail another's backward pass.
+    const bool applied = ask("_step", {grads, sum_of_squares, 1.0, /*bump_versions=*/false}).toBool();
+    if (applied && options_.checkpoint_every > 0 && optimizer_.steps() % options_.checkpoint_every == 0) {
+      const std::shared_future<void> written = checkpoints_->request();
+      lock.unlock();
+      // A failure is not the trainer's error: its step has happened, and must not be tried again.
+      if (options_.checkpoint_every == 1) written.wait();
+    }
+    return applied;
+  }
+
+  // Ready once the present state is on disk.
+  std::shared_future<void> checkpoint() {
+    TORCH_CHECK(checkpoints_, "it was started without --checkpoint");
+    const auto lock = wait_for<std::unique_lock>();
+    return checkpoints_->request();
+  }
+
+  // Why the last checkpoint failed. Empty if it did not.
+  std::string checkpoint_error() const { return checkpoints_ ? checkpoints_->error() : ""; }
+
+ private:
+  // Everyone queues at the turnstile, or a stream of readers would starve the steps.
+  template <template <typename> typename Lock>
+  Lock<std::shared_mutex> wait_for() {
+    const std::lock_guard queued(turnstile_);
+    return Lock<std::shared_mutex>(mutex_);
+  }
+
+  const Optimizer optimizer_;
+  const Options options_;
+  const std::vector<at::Tensor> params_;
+  const Packing packing_;
+  std::mutex turnstile_;
+  std::shared_mutex mutex_;
+  std::optional<Checkpoints> checkpoints_;
+};
+
+}  // namespace scriptoptim::server

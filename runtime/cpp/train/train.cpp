@@ -1,0 +1,180 @@
+#include "train/train.h"
+
+#include <filesystem>
+
+#include "common/artifact.h"
+#include "common/output.h"
+#include "data/paths.h"
+#include "job/evaluate.h"
+#include "job/open.h"
+#include "ranks/parallel_team.h"
+#include "train/rehearse.h"
+#include "train/run.h"
+
+namespace scriptoptim {
+namespace {
+
+constexpr int64_t kMost = std::numeric_limits<int32_t>::max();
+
+void check_outputs(const Flags& flags) {
+  for (const std::string flag : {"--keep-best", "--patience"}) {
+    if (flags.has(flag) && !flags.has("--eval"))
+      throw InputError(flag + " goes by eval_loss, and so needs --eval");
+  }
+  check_output(flags, "--out");
+  if (!flags.has("--keep-best")) return;
+  check_apart(flags, "--keep-best", flags.required("--out"), "--out");
+  // The first epoch would replace it, however much worse that is.
+  check_apart(flags, "--keep-best", flags.file(), "the job");
+  check_output(flags, "--keep-best");
+}
+
+Optimizer load_job(Team& team, const Flags& flags) {
+  Optimizer job = as_job(team.load(flags), flags.file());
+  // A model that is training keeps the modes of its parts, such as a frozen batch norm.
+  if (!job.module().attr("model").toModule().is_training()) job.module().train();
+  job.use_average(false);
+  return job;
+}
+
+void check_agreement(Team& team, const Optimizer& job, const Flags& flags, const Plan& plan,
+                     const Position& position) {
+  // Kernels round differently, so with two the replicas would drift apart.
+  team.agree(job, {{"the rows of --data", c10::str(position.rows)},
+                   {"the checksum of --data", c10::str(position.checksum)},
+                   {"--epochs", c10::str(plan.epochs)},
+                   {"--batch-size", c10::str(position.batch_size)},
+                   {"--accumulate", c10::str(position.accumulate)},
+                   {"--seed", c10::str(position.seed)},
+                   {"--no-shuffle", position.shuffle ? "absent" : "given"},
+                   {"--drop-last", position.drop_last ? "given" : "absent"},
+                   {"--set", flags.has("--set") ? joined(flags.texts("--set")) : "absent"},
+                   {"--patience", c10::str(plan.patience)},
+                   {"the kernel", job.kernel()}});
+}
+
+// `fresh`, or where the run that wrote the job was interrupted.
+Position starting_position(const Optimizer& job, const std::string& path, const Position& fresh,
+                           int64_t epochs) {
+  const Position position = stored_position(job.module(), path, fresh).value_or(fresh);
+  const int64_t epoch = (position.steps_done - 1) / position.steps_per_epoch() + 1;
+  if (epoch > epochs)
+    throw InputError(c10::str(path, " is a checkpoint from epoch ", epoch, ", but --epochs is ", epochs));
+  return position;
+}
+
+// The best epoch of an interrupted run still counts, if it can be compared with those to come.
+void take_up_best(Position& position, const Dataset& held_out, const std::string& path, const Plan& plan) {
+  if (const int64_t checksum = held_out.checksum(); position.eval_checksum != checksum) {
+    if (position.best_epoch != 0 && (plan.keep_best || plan.patience != 0)) {
+      throw InputError(
+          path +
+          " is a checkpoint of a run on other --eval, whose losses --keep-best and --patience cannot "
+          "compare with these");
+    }
+    position.eval_checksum = checksum;
+    position.best_loss = position.kept_loss = Position::kNoLoss;
+    position.best_epoch = 0;
+  }
+  if (!plan.keep_best) return;
+  if (std::error_code missing; std::filesystem::exists(*plan.keep_best, missing)) {
+    if (position.kept_loss == Position::kNoLoss)
+      note(*plan.keep_best + " is there already, and the next epoch replaces it, whichever is better");
+  } else if (position.best_epoch != 0) {
+    note(c10::str(*plan.keep_best,
+                  " is not there, so it gets the best of the epochs to come; so far the best was epoch ",
+                  position.best_epoch));
+    position.kept_loss = Position::kNoLoss;
+  }
+}
+
+// These two may change, as --epochs may, but not by oversight.
+void note_dropped_flags(const Position& position, const Plan& plan) {
+  if (position.patience != 0 && plan.patience == 0)
+    note(c10::str("the interrupted run had --patience ", position.patience, ", and this one has none"));
+  if (position.kept_loss != Position::kNoLoss && !plan.keep_best)
+    note("the interrupted run had --keep-best, and this one has none");
+}
+
+void prepare_evaluation(Optimizer& job, std::optional<Dataset>& held_out, const std::string& path,
+                        int64_t batch_size) {
+  if (held_out) {
+    fit_for_evaluation(job, *held_out, batch_size);
+    Evaluator evaluator(job);
+    rehearse(path, *held_out, batch_size, /*drop_last=*/false,
+             [&](std::span<const int64_t> rows) { evaluator.add(*held_out, rows); });
+  }
+  if (watched_by(job) == Watched::Accuracy && !(held_out && classifies(job, *held_out, batch_size)))
+    throw InputError(path +
+                     " has a schedule with mode=\"max\", which needs --eval and a classifier's accuracy");
+}
+
+int train_with(Team& team, const Flags& flags, Plan plan, Position position) {
+  const bool leads = team.rank() == 0;
+  if (leads) check_outputs(flags);
+  Optimizer job = load_job(team, flags);
+  const Settings settings = settings_of(job, flags.texts("--set"));
+  Columns columns(job, flags.text("--columns"));
+  Dataset data(flags.texts("--data"), columns, /*held_out=*/false, plan.device);
+  std::optional<Dataset> held_out;
+  if (leads && flags.has("--eval"))
+    held_out.emplace(flags.texts("--eval"), columns, /*held_out=*/true, plan.device);
+
+  position.rows = data.rows();
+  position.checksum = data.checksum();
+  position.origin = job.steps();
+  check_agreement(team, job, flags, plan, position);
+  if (position.rows_per_epoch() == 0) {
+    throw InputError(c10::str(data.path(), " has ", data.rows(), " rows, so --drop-last leaves no batch of ",
+                              position.batch_size));
+  }
+  position = starting_position(job, flags.file(), position, plan.epochs);
+  apply_settings(job, settings, position.settings);
+  if (leads) note_dropped_flags(position, plan);
+  position.patience = plan.patience;
+  if (held_out) take_up_best(position, *held_out, flags.file(), plan);
+
+  // The same on every rank, so that all choose alike.
+  const int64_t largest_share = (std::min(position.batch_size, data.rows()) - 1) / team.size() + 1;
+  fit_for_training(job, data, largest_share);
+  if (position.steps_done == 0) {
+    const DryRun dry_run(job.module(), DryRun::Mode::Training);
+    rehearse(flags.file(), data, position.batch_size, position.drop_last, [&](std::span<const int64_t> rows) {
+      if (const auto own = team.share(rows); !own.empty()) loss_of(job, data.batch(own));
+    });
+  } else if (leads) {
+    note(c10::str("resuming ", flags.file(), " after step ", job.steps()));
+  }
+  if (leads) prepare_evaluation(job, held_out, flags.file(), position.batch_size);
+  if (team.size() > 1 || position.accumulate > 1)
+    plan.adds_up = team.from_leader(leads && adds_up(job, data, largest_share)) != 0;
+
+  catch_stop_signals();
+  return Run(team, job, data, held_out, plan, position).finish();
+}
+
+}  // namespace
+
+int train(const std::vector<std::string>& args) {
+  const Flags flags(args, "JOB",
+                    {"--data", "--columns", "--out", "--epochs", "--batch-size", "--accumulate", "--set",
+                     "--seed", "--eval", "--checkpoint-every", "--keep-best", "--patience"},
+                    {"--no-shuffle", "--drop-last"});
+  flags.required("--data");
+  const Plan plan{.out = flags.required("--out"),
+                  .epochs = flags.integer("--epochs", 1, 1, kMost),
+                  .checkpoint_every = flags.integer("--checkpoint-every", 0, 1),
+                  .keep_best = flags.text("--keep-best"),
+                  .patience = flags.integer("--patience", 0, 1, kMost),
+                  .device = device_of(flags)};
+  const Position position{.batch_size = batch_size_of(flags),
+                          .seed = flags.integer("--seed", 0, 0),
+                          .shuffle = !flags.has("--no-shuffle"),
+                          .accumulate = flags.integer("--accumulate", 1, 1, kMost),
+                          .drop_last = flags.has("--drop-last")};
+  prepare_torch();
+  const std::unique_ptr<Team> team = join_team();
+  return team->run([&] { return train_with(*team, flags, plan, position); });
+}
+
+}  // namespace scriptoptim

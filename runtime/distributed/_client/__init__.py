@@ -1,0 +1,1 @@
+"""`connect`: the trainer's side of the parameter server."""

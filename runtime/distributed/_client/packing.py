@@ -1,0 +1,79 @@
+"""How parameters and gradients travel: small tensors of a dtype go as one. See cpp/server/packing.h."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+Packed = tuple[list[Tensor], list[int], list[int]]
+
+_SMALL_BYTES = 64 * 2**10
+
+
+def check_sendable(tensor: Tensor, name: str) -> None:
+    """The agent pickles on a thread where a failure ends the process, so refuse what it cannot pickle."""
+    if tensor.layout not in (torch.strided, torch.sparse_coo) or tensor.is_nested or tensor.is_meta:
+        kind = "nested" if tensor.is_nested else "on the meta device" if tensor.is_meta else tensor.layout
+        raise ValueError(f"{name} is {kind}, but must be a dense or sparse COO tensor with values")
+
+
+def lone_bytes(packed: Packed) -> int:
+    """The size of the tensors that go alone, which may still be the caller's own memory."""
+    lone = [tensor for tensor, count in zip(*packed[:2], strict=True) if count == 1]
+    return sum(tensor._values().nbytes if tensor.is_sparse else tensor.nbytes for tensor in lone)
+
+
+def unshared(packed: Packed) -> Packed:
+    tensors, counts, indices = packed
+    copies = [tensor.clone() if count == 1 else tensor for tensor, count in zip(tensors, counts, strict=True)]
+    return copies, counts, indices
+
+
+class Packing:
+    """For one server, given a tensor of each of its parameters' shape and dtype."""
+
+    def __init__(self, outlines: list[Tensor]) -> None:
+        self._outlines = outlines
+        self._if_small = [
+            (like.shape, like.dtype) if like.numel() * like.element_size() <= _SMALL_BYTES else None
+            for like in outlines
+        ]
+
+    def __len__(self) -> int:
+        return len(self._outlines)
+
+    def pack(self, grads: Sequence[Tensor | None], first: int) -> Packed:
+        """`first` is the place of `grads[0]` among all servers' gradients, for messages."""
+        packs: dict[object, list[int]] = {}
+        for index, (grad, small) in enumerate(zip(grads, self._if_small, strict=True)):
+            if grad is None:
+                continue
+            if not isinstance(grad, Tensor):
+                raise TypeError(f"gradient {first + index} is {type(grad).__name__}, not a tensor or None")
+            if grad.layout is not torch.strided or grad.is_nested or grad.is_meta:
+                check_sendable(grad, f"gradient {first + index}")
+            elif (grad.shape, grad.dtype) == small:
+                packs.setdefault((grad.dtype, grad.device), []).append(index)
+                continue
+            # One that does not fit its parameter goes alone too, and the server says what is wrong with it.
+            packs[index] = [index]
+        with torch.no_grad():
+            parts = [[grads[index] for index in pack] for pack in packs.values()]
+            tensors = [part[0] if len(part) == 1 else _flatten_dense_tensors(part) for part in parts]
+        return (
+            [tensor.detach().cpu() for tensor in tensors if tensor is not None],
+            [len(pack) for pack in packs.values()],
+            [index for pack in packs.values() for index in pack],
+        )
+
+    def unpack(self, packed: Packed) -> list[Tensor]:
+        tensors, counts, indices = packed
+        params, start = list(self._outlines), 0
+        for tensor, count in zip(tensors, counts, strict=True):
+            pack = indices[start : start + count]
+            start += count
+            parts = [tensor] if count == 1 else _unflatten_dense_tensors(tensor, [params[i] for i in pack])
+            for index, part in zip(pack, parts, strict=True):
+                params[index] = part
+        return params

@@ -1,0 +1,1 @@
+"""Collectives on c10d process groups."""

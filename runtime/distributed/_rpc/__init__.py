@@ -1,0 +1,1 @@
+"""`DistributedOptimizer`, over torch's RPC between Python workers."""

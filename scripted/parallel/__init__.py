@@ -1,0 +1,1 @@
+"""What runs between processes: collectives and remote steps."""

@@ -1,0 +1,1 @@
+"""The kernel made of stock operators."""

@@ -1,0 +1,1 @@
+"""What an optimizer remembers: the store, its schema, and snapshots of it."""

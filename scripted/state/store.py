@@ -1,0 +1,126 @@
+"""All that an optimizer remembers."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from scriptoptim.scripted.batch import Traits
+
+
+class Recipe(NamedTuple):
+    max_grad_norm: float | None
+    skip_nonfinite: bool
+    master_weights: bool
+
+
+class Layout(NamedTuple):
+    """The kind of parameter that a state was found to fit, and the entries of it that the rule uses."""
+
+    shape: list[int]
+    dtype: torch.dtype
+    device: torch.device
+    keys: list[str]
+    dtypes: list[torch.dtype]
+
+
+def is_storage_option(name: str) -> bool:
+    """These say how this optimizer keeps its numbers, so a checkpoint does not change them."""
+    return name == "state_dtype" or name == "stochastic_rounding"
+
+
+class Store:
+    """Lists hold one entry per parameter, but for `options`, which holds one per group.
+
+    The native library reads these attributes by name, so they are part of the artifact format.
+    """
+
+    def __init__(self, traits: Traits, recipe: Recipe) -> None:
+        self.traits = traits
+        self.recipe = recipe
+        self.options: list[dict[str, float]] = []
+        self.params: list[Tensor] = []
+        self.groups: list[int] = []
+        self.names: list[str] = []
+        # Parameters that share memory with another, and so must be stepped one after the other.
+        self.tied: list[bool] = []
+        self.state: list[dict[str, Tensor]] = []
+        # None until the state is known to be complete and to fit the parameter.
+        self.layouts: list[Layout | None] = []
+        # One row per parameter, so that a batch's step counts advance in one operation.
+        self.scalars = torch.zeros([0, len(traits.scalar_names)], dtype=torch.float64)
+        self.steps = 0
+        self.skipped = 0
+        # These rise when a tensor or a layout is replaced, and when an option changes.
+        self.revision = 0
+        self.options_revision = 0
+        # Where each parameter is first listed. One that is listed again shares that place's state.
+        self.firsts: list[int] = []
+        self.repeats: list[int] = []
+        # The revision at which each parameter's state last got other tensors.
+        self.stamps: list[int] = []
+        # For a parameter that is a shard, whether its state may take 8 bits. That is for the whole to say.
+        self.shards: dict[int, bool] = {}
+        self.offset = 0  # Of its first parameter, in a combination.
+
+    def label(self, index: int) -> str:
+        name, number = self.names[index], index + self.offset
+        return str(number) if name == "" else f"{number} ({name})"
+
+    def touch(self, index: int) -> None:
+        self.stamps[self.firsts[index]] = self.revision
+
+    def forget_layouts(self) -> None:
+        for index in range(len(self.layouts)):
+            self.layouts[index] = None
+        self.revision += 1
+
+    def zero_options(self) -> list[int]:
+        """Changes if a schedule moves an option to or from zero. It moves the rate and at most one other."""
+        return [
+            2 * list(options.values()).count(0.0) + int(options.get("lr", 1.0) == 0.0)
+            for options in self.options
+        ]
+
+    def options_changed(self, zeros_before: list[int]) -> None:
+        """An option that leaves zero, such as momentum, may need state that is not there yet."""
+        if self.zero_options() != zeros_before:
+            self.forget_layouts()
+        self.options_revision += 1
+
+    def change_options(self, changes: dict[int, dict[str, float]]) -> None:
+        """As `options_changed`, at a cost that does not grow with the groups that stay as they are."""
+        crossed = False
+        for values in changes.values():
+            bits = values.get("state_dtype", 0.0)
+            if bits not in [0.0, 8.0, 16.0, 32.0]:
+                raise ValueError(
+                    f"option 'state_dtype' is {bits}, but must be 8, 16 or 32 bits, or 0 for None"
+                )
+        for index, values in changes.items():
+            options = self.group(index)
+            for name, value in values.items():
+                old = options.get(name)
+                options[name] = value
+                if old is None or (name == "state_dtype" and old != value):
+                    crossed = True
+                elif not old * value > 0.0:
+                    crossed = (
+                        crossed or (old == 0.0) != (value == 0.0) or math.isnan(old) != math.isnan(value)
+                    )
+        if crossed:
+            self.forget_layouts()
+        self.options_revision += 1
+
+    def group(self, index: int) -> dict[str, float]:
+        if index < 0 or index >= len(self.options):
+            raise ValueError(f"there is no group {index}: the optimizer has {len(self.options)}")
+        return self.options[index]
+
+    def option(self, group: int, name: str) -> float:
+        options = self.group(group)
+        if name not in options:
+            known = ", ".join(list(options.keys()))
+            raise ValueError(f"{self.traits.name} has no option '{name}'; it has {known}")
+        return options[name]

@@ -1,0 +1,1 @@
+"""The path of a step: check, measure, apply, finish."""

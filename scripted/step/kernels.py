@@ -1,0 +1,193 @@
+"""The part of an engine that belongs to this process, and is never saved."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from scriptoptim.scripted.jit import interface
+from scriptoptim.scripted.portable.kernel import Portable
+from scriptoptim.scripted.protocols import Adapting, Fused, Protocol, Rule
+from scriptoptim.scripted.state.schema import Schemas
+from scriptoptim.scripted.state.store import Store
+from scriptoptim.scripted.step.detours import AllDetours
+from scriptoptim.scripted.step.full_checks import FullChecks
+
+
+class OnDevice(NamedTuple):
+    """The numbers of a step that are tensors, which the host would have to wait for."""
+
+    rates: list[Tensor | None]  # Each group's `lr`, if it is one.
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+
+
+@interface
+class Native(Protocol):
+    """What the native library attaches. Its methods are called in this order, under the engine's lock."""
+
+    def gather(self, store: Store) -> list[Tensor | None]:
+        """The parameters' `.grad`, which script cannot tell from None."""
+        pass
+
+    def screen(self, store: Store, grads: list[Tensor | None], may_capture: bool) -> list[int]:
+        """The gradients that it cannot vouch for. Refuses a step in a CUDA graph, unless it `may_capture`."""
+        pass
+
+    def step_on_gpu(
+        self,
+        store: Store,
+        grads: list[Tensor | None],
+        max_grad_norm: float | None,
+        skip_nonfinite: bool,
+        grad_scale: float,
+        bump_versions: bool,
+        on_device: OnDevice | None,
+        tallied: bool,
+    ) -> int:
+        """For the next three, with no wait. Returns how many it stepped: -1 unless one GPU can do all.
+
+        With `on_device` the GPU keeps the counts too, and only then may it skip. `settle` reports a
+        step that is `tallied`.
+        """
+        pass
+
+    def sum_of_squares(self, grads: list[Tensor | None]) -> tuple[float, list[int]]:
+        """The sum over the gradients that it can read, and the others."""
+        pass
+
+    def totals(
+        self, store: Store, grads: list[Tensor | None], factor: float
+    ) -> tuple[list[float], list[int]]:
+        """`Adapting._measure_all` over the parameters that it can prove safe, and the others."""
+        pass
+
+    def apply(
+        self, store: Store, grads: list[Tensor | None], factor: float, bump_versions: bool
+    ) -> tuple[int, list[int]]:
+        """Steps the parameters that it can prove safe. Returns their number, and the others."""
+        pass
+
+    def settle(self) -> tuple[int, int, bool]:
+        """The steps that a GPU has applied and skipped since the last call, and if it skipped the last."""
+        pass
+
+    def norm_on_gpu(self) -> Tensor:
+        """The gradients' norm in the last `step_on_gpu`, where that has left it."""
+        pass
+
+
+# The next three have one implementation each. They are interfaces so that they are not inlined: every call
+# of a step would pay for their registers, and its first calls for optimising them.
+
+
+@interface
+class PortableKernel(Protocol):
+    """`Portable`."""
+
+    def screen(self, store: Store, grads: list[Tensor | None]) -> list[int]:
+        pass
+
+    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int] | None) -> float:
+        pass
+
+    def totals(
+        self, store: Store, adapting: Adapting, grads: list[Tensor | None], indices: list[int], factor: float
+    ) -> list[float]:
+        pass
+
+    def apply(
+        self,
+        store: Store,
+        rule: Rule,
+        fused: Fused | None,
+        grads: list[Tensor | None],
+        indices: list[int],
+        sparse: list[int],
+        factor: float,
+        bump_versions: bool,
+        screened: bool,
+    ) -> int:
+        pass
+
+
+@interface
+class Checks(Protocol):
+    """`FullChecks`."""
+
+    def check(
+        self, store: Store, rule: Rule, schemas: Schemas, grads: list[Tensor | None], indices: list[int]
+    ) -> tuple[list[int], list[int]]:
+        pass
+
+    def complete(self, store: Store, rule: Rule, schemas: Schemas, indices: list[int], pool: bool) -> None:
+        pass
+
+
+@interface
+class Detours(Protocol):
+    """`AllDetours`."""
+
+    def merge_sparse(
+        self, store: Store, grads: list[Tensor | None], sparse: list[int], for_norm: bool
+    ) -> list[Tensor | None]:
+        pass
+
+    def all_finite(self, grads: list[Tensor | None]) -> bool:
+        pass
+
+    def catch_up(self, store: Store, indices: list[int]) -> None:
+        pass
+
+    def count_idle(self, store: Store, grads: list[Tensor | None]) -> None:
+        pass
+
+
+def _parts() -> tuple[Native | None, PortableKernel, Checks, Detours]:
+    """An attribute has the type of its first value whatever its annotation says, so they come from here."""
+    return None, Portable(), FullChecks(), AllDetours()
+
+
+def _no_tensors() -> list[Tensor]:
+    tensors: list[Tensor] = []
+    tensors.clear()  # Unless it is written here, the compiler makes it a constant that all engines share.
+    return tensors
+
+
+class Kernels:
+    """`last_step` counts the parameters that the native and the portable kernel stepped last time.
+
+    `norm` is that of the last step's gradients, and negative if it took none.
+    """
+
+    def __init__(self) -> None:
+        native, portable, checks, detours = _parts()
+        self.native = native
+        self.portable = portable
+        self.checks = checks
+        self.detours = detours
+        self.schemas = Schemas()
+        self.last_step = (0, 0)
+        self.counts_on_device = False
+        self.captured = _no_tensors()
+        self.has_tally = False
+        self.last_step_is_tallied = False
+        self.norm = -1.0
+        self.norm_is_on_gpu = False
+
+    def __getstate__(self) -> int:
+        return 0
+
+    def __setstate__(self, state: int) -> None:
+        native, portable, checks, detours = _parts()
+        self.native = native
+        self.portable = portable
+        self.checks = checks
+        self.detours = detours
+        self.schemas = Schemas()
+        self.last_step = (0, 0)
+        self.counts_on_device = False
+        self.captured = _no_tensors()
+        self.has_tally = False
+        self.last_step_is_tallied = False
+        self.norm = -1.0
+        self.norm_is_on_gpu = False

@@ -1,0 +1,158 @@
+"""The package as a stranger gets it: from a wheel, an sdist or a git URL, in an environment of its own."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from runner_support import examples, save_data, train, unprivileged
+
+import scriptoptim as so
+from scriptoptim._native import kernels, toolchain
+
+ROOT = Path(__file__).parents[2]
+PIP_OFFLINE = [
+    "--no-deps",
+    "--no-index",
+    "--no-build-isolation",
+    "--no-cache-dir",
+    "--disable-pip-version-check",
+]
+
+STEP = """
+import sys, torch, scriptoptim as so
+assert so.__file__.startswith(sys.prefix), so.__file__
+ours, theirs = torch.ones(3, requires_grad=True), torch.ones(3, requires_grad=True)
+opt, reference = so.Adam([ours], lr=0.1), torch.optim.Adam([theirs], lr=0.1)
+for _ in range(3):
+    ours.grad = theirs.grad = torch.randn(3)
+    opt.step(), reference.step()
+torch.testing.assert_close(ours, theirs)
+print(opt.kernel)
+"""
+
+
+def call(*arguments, cwd, status=0, **variables):
+    hidden = ("PYTHONPATH", "SCRIPTOPTIM_KERNEL")
+    env = {name: str(value) for name, value in (os.environ | variables).items() if name not in hidden}
+    result = subprocess.run(arguments, cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == status, result.stdout + result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def checkout(tmp_path_factory):
+    """A repository with this tree's files, so that building leaves nothing in the real one."""
+    folder = tmp_path_factory.mktemp("checkout") / "scriptoptim"
+    shutil.copytree(
+        ROOT, folder, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "dist")
+    )
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        call(*git, *arguments, cwd=folder)
+    return folder
+
+
+def built(checkout, kind):
+    build = f"from setuptools import build_meta; print(build_meta.build_{kind}('dist'))"
+    return checkout / "dist" / call(sys.executable, "-c", build, cwd=checkout).stdout.splitlines()[-1]
+
+
+@pytest.fixture(scope="module")
+def wheel(checkout):
+    return built(checkout, "wheel")
+
+
+def packages_of(environment):
+    return Path(sysconfig.get_path("purelib", "posix_prefix", {"base": environment}))
+
+
+def installed(folder, requirement):
+    """The `bin` of a new environment that has the package, and borrows torch from this one."""
+    venv.create(folder, symlinks=True)
+    # A folder named here has its own .pth files ignored, so an editable install of the checkout stays unseen.
+    (packages_of(folder) / "borrowed.pth").write_text(str(Path(torch.__file__).parent.parent))
+    pip = [sys.executable, "-m", "pip", "--python", folder / "bin" / "python"]
+    call(*pip, "install", *PIP_OFFLINE, "--ignore-installed", requirement, cwd=folder)
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def from_wheel(wheel, tmp_path_factory):
+    return installed(tmp_path_factory.mktemp("wheel"), wheel)
+
+
+def files_in(folder, prefix):
+    found = [path for path in folder.rglob("*") if path.is_file() and "__pycache__" not in path.parts]
+    return {f"{prefix}/{path.relative_to(folder)}" for path in found}
+
+
+def sources():
+    return files_in(ROOT / "runtime", "scriptoptim") | files_in(ROOT / "scripted", "scriptoptim/scripted")
+
+
+def test_the_wheel_holds_the_sources_and_nothing_else(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        names = {name for name in archive.namelist() if ".dist-info/" not in name}
+    assert wheel.name.endswith("-py3-none-any.whl")
+    assert {"scriptoptim/py.typed", "scriptoptim/cpp/main.cpp"} <= names
+    assert names == sources()
+
+
+def readme_example():
+    blocks = re.findall(r"(?<!not run -->\n)```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    return "\n".join(blocks)
+
+
+@pytest.fixture
+def cache(runner, tmp_path):
+    """A cache that borrows what is slow to compile. A build must still compile one file, and link."""
+    shared, own = toolchain.cache_dir().parent, tmp_path / "cache"
+    kernel = kernels.build_kernel(so.AdamW([torch.ones(1)], kernel="portable").module)
+    objects = [path for path in (shared / "objects").glob("*.o") if not path.name.startswith("main-")]
+    for path in (kernels.build_library(), kernel, *objects):
+        link = own / path.relative_to(shared)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path)
+    return own
+
+
+@pytest.mark.parametrize("source", ["sdist", "git"])
+def test_other_sources_install_what_the_wheel_does(checkout, from_wheel, tmp_path, source):
+    requirement = built(checkout, "sdist") if source == "sdist" else f"git+{checkout.as_uri()}"
+    for tools in (installed(tmp_path / "venv", requirement), from_wheel):
+        assert files_in(packages_of(tools.parent) / "scriptoptim", "scriptoptim") == sources()
+        assert (tools / "scriptoptim").exists()
+
+
+def test_the_readme_s_example_runs_and_its_job_builds_and_trains(from_wheel, cache, tmp_path):
+    tools = from_wheel
+    place = {"cwd": tmp_path, "SCRIPTOPTIM_CACHE": cache}
+    result = call(tools / "python", "-W", "error", "-c", readme_example() + STEP, **place)
+    assert result.stdout.splitlines()[-1] == "native"
+    result = call(tools / "scriptoptim", "build", "job.pt", **place)
+    runner = Path(result.stdout.splitlines()[-1])
+    assert "[1/3] compiling main" in result.stderr and runner.is_relative_to(cache)
+    data = save_data(tmp_path / "data.pt", examples())
+    last = train(runner, tmp_path / "job.pt", data, tmp_path / "out.pt")[-1]
+    assert (last["kernel"], last["finished"]) == ("native", True)
+
+
+@pytest.mark.parametrize("lack", ["no C++ compiler", "cannot write to the cache"])
+def test_runs_portable_and_build_says_what_is_missing(from_wheel, tmp_path, lack):
+    place = {"cwd": tmp_path, "SCRIPTOPTIM_CACHE": tmp_path / "cache"}
+    if "compiler" in lack:
+        place |= {"PATH": from_wheel, "CXX": ""}
+    else:
+        (tmp_path / "cache").mkdir(0o555)
+    result = call(*unprivileged(from_wheel / "python", "-W", "error", "-c", STEP), **place)
+    assert result.stdout == "portable\n" and lack in result.stderr
+    errors = call(*unprivileged(from_wheel / "scriptoptim", "build"), status=1, **place).stderr
+    assert lack in errors and len(errors.splitlines()) == 1

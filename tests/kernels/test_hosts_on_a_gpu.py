@@ -1,0 +1,140 @@
+"""Every host gets the CUDA kernel: the runner, the server, RPC owners and FSDP2. And collectives on a GPU."""
+
+import warnings
+
+import pytest
+import torch
+import torch.distributed.autograd as dist_autograd
+from rank_pool import RankPool
+from reference import described, needs_a_gpu
+from runner_support import classifier, examples, python_loop, save_data, save_job, train, weights
+from torch.distributed import rpc
+
+import scriptoptim as so
+from scriptoptim._native import toolchain
+from scriptoptim.distributed import DistributedOptimizer, broadcast_coalesced, connect
+
+
+@pytest.fixture
+def compiled(gpu, tmp_path, monkeypatch):
+    """Says whether any process has compiled a CUDA kernel, in a cache that began with none."""
+    shared = toolchain.cache_dir()
+    for kind in (so.Adam, so.SGD):
+        kind([torch.ones(1)], kernel="native")
+    monkeypatch.setenv("SCRIPTOPTIM_CACHE", str(tmp_path / "cache"))
+    (folder := toolchain.cache_dir() / "kernels").mkdir(parents=True)
+    for path in shared.glob("**/*.so"):
+        if path.parent in (shared, shared / "kernels"):
+            (toolchain.cache_dir() / path.relative_to(shared)).symlink_to(path)
+    return lambda: any(folder.glob("*.cubin"))
+
+
+def test_the_runner(gpu, runner, tmp_path):
+    model, data = classifier(), examples()
+    job = save_job(tmp_path / "job.pt", model, native=True, max_grad_norm=1e3)
+    flags = ["--batch-size", 10, "--no-shuffle", "--device", gpu.device, "--kernel", "native"]
+    arguments = runner, job, save_data(tmp_path / "data.pt", data), tmp_path / "out.pt", *flags
+    assert train(*arguments, env=gpu.environment)[-1]["last_step"] == {"native": 4, "portable": 0}
+    python_loop(model, torch.optim.Adam(model.parameters(), lr=0.01), data, 1, 10)
+    torch.testing.assert_close(weights(tmp_path / "out.pt"), dict(model.state_dict()), check_device=False)
+
+
+def test_the_runner_uses_the_driver_and_says_when_it_fails(emulated, runner, tmp_path):
+    job, data = (
+        save_job(tmp_path / "job.pt", classifier(), native=True),
+        save_data(tmp_path / "data.pt", examples()),
+    )
+    arguments = runner, job, data, tmp_path / "out.pt"
+    assert train(*arguments, env=emulated.environment)[-1]["last_step"] == {"native": 0, "portable": 4}
+    with pytest.raises(AssertionError, match=r"the CUDA kernel cannot be had: .* failed with code"):
+        train(*arguments, "--kernel", "native", env=emulated.environment | {"EMULATED_DRIVER_FAILS": "1"})
+
+
+def test_the_server(gpu, processes):
+    artifact = processes.save(so.SGD([torch.zeros(3000), torch.zeros(5)], lr=0.5, kernel="portable"))
+    with connect(processes.serve(artifact, "--device", gpu.device, kernel="native").address) as server:
+        for _ in range(3):
+            server.push([torch.ones(3000), torch.ones(5)])
+        assert server[0].describe()["last_step"] == {"native": 2, "portable": 0}
+        assert [param.unique().tolist() for param in server.pull()] == [[-1.5], [-1.5]]
+
+
+def under_fsdp(rank, device):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    model, copy = classifier().to(device), classifier().to(device)
+    fully_shard(model, mesh=init_device_mesh(device, (1,)))
+    ours = so.Adam(model.parameters(), lr=0.01, kernel="native")
+    data = [tensor.to(device) for tensor in examples()]
+    python_loop(model, ours, data, 1, 10)
+    python_loop(copy, torch.optim.Adam(copy.parameters(), lr=0.01), data, 1, 10)
+    assert described(ours.module)["last_step"] == {"native": 4, "portable": 0}
+    torch.testing.assert_close([param.full_tensor() for param in model.parameters()], list(copy.parameters()))
+
+
+def as_an_owner(rank, device, folder):
+    options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store", _transports=["uv"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # init_rpc warns of its own code.
+        rpc.init_rpc("owner", rank=0, world_size=1, rpc_backend_options=options)
+    try:
+        param = torch.zeros(3000, device=device, requires_grad=True)
+        opt = DistributedOptimizer(so.SGD, [rpc.RRef(param)], lr=0.5, kernel="native")
+        for _ in range(3):
+            with dist_autograd.context() as context:
+                dist_autograd.backward(context, [param.sum()])
+                opt.step(context)
+        assert param.unique().tolist() == [-1.5]
+    finally:
+        rpc.shutdown(graceful=False)
+
+
+@pytest.mark.parametrize("host", ["fsdp", "rpc"])
+def test_python_hosts(gpu, compiled, host, tmp_path):
+    pool = RankPool()  # Its processes must start with this test's environment.
+    try:
+        if host == "fsdp":
+            pool.run(under_fsdp, gpu.device, size=1, backend="nccl" if gpu.device == "cuda" else "gloo")
+        else:
+            pool.run(as_an_owner, gpu.device, tmp_path, size=1)
+    finally:
+        pool.close()
+    assert compiled()
+
+
+def broadcast_on_one_gpu(rank):
+    def make(offset):
+        return [
+            torch.arange(size).add(offset).to("cuda:0", dtype)
+            for size in (3, 900)
+            for dtype in (torch.half, torch.int)
+        ]
+
+    tensors = [*make(rank), torch.full([2], rank)]
+    broadcast_coalesced(tensors, buffer_size=1000)
+    torch.testing.assert_close(tensors, [*make(0), torch.full([2], 0)])
+
+
+def trial_on_one_gpu(rank):
+    import optuna
+
+    from scriptoptim.tuning import TorchDistributedTrial
+
+    study = optuna.create_study()
+    assert 0 <= TorchDistributedTrial(study.ask()).suggest_float("x", 0, 1) <= 1
+    assert list(study.trials[0].params) == ["x"]
+
+
+@needs_a_gpu
+@pytest.mark.gpu
+@pytest.mark.parametrize(("backend", "size"), [("gloo", 2), ("nccl", 1)])
+def test_broadcast(ranks, backend, size):
+    ranks.run(broadcast_on_one_gpu, size=size, backend=backend)
+
+
+@needs_a_gpu
+@pytest.mark.gpu
+def test_a_trial_in_an_nccl_world_of_one(ranks):
+    pytest.importorskip("optuna")
+    ranks.run(trial_on_one_gpu, size=1, backend="nccl")

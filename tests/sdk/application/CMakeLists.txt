@@ -1,0 +1,10 @@
+cmake_minimum_required(VERSION 3.18)
+project(application C CXX)
+add_compile_options(-Wall -Wextra -Werror)
+
+find_package(scriptoptim REQUIRED)
+add_executable(by_name by_name.cpp)
+target_link_libraries(by_name PRIVATE scriptoptim::scriptoptim)
+add_executable(from_c from_c.c)
+target_compile_options(from_c PRIVATE -std=c99 -pedantic)
+target_link_libraries(from_c PRIVATE scriptoptim::c)

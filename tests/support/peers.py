@@ -1,0 +1,106 @@
+"""The independent references for the rules that torch.optim lacks, made to take our arguments."""
+
+import contextlib
+import importlib
+import importlib.util
+import io
+import sys
+import types
+import warnings
+
+import torch
+
+
+def _from(module, name):
+    """A GPU machine may have no network, and so lack the package. Elsewhere that is a failure."""
+    package = module.partition(".")[0]
+    if torch.cuda.is_available() and package not in sys.modules and not importlib.util.find_spec(package):
+        importlib.import_module("pytest").skip(f"needs {package}")
+    if package == "timm":  # Its own `__init__` imports torchvision, which its optimizers do not need.
+        folder = sys.modules["timm"].__path__[0] if "timm" in sys.modules else None
+        folder = folder or importlib.util.find_spec("timm").submodule_search_locations[0]
+        for alias, path in [("timm_parts", folder), ("timm_parts.optim", f"{folder}/optim")]:
+            sys.modules.setdefault(alias, types.ModuleType(alias)).__path__ = [path]
+        module = module.replace("timm", "timm_parts")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return getattr(importlib.import_module(module), name)
+
+
+def _optimi(name):
+    def make(groups, **options):
+        for group in groups:
+            if "betas" in group:
+                group["beta1"], group["beta2"] = group.pop("betas")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "You are using weight_decay")
+            return _from("optimi", name)(groups, triton=False, kahan_sum=False, **options)
+
+    return make
+
+
+def _schedule_free(groups, **options):
+    opt = _from("schedulefree", "AdamWScheduleFree")(groups, **options)
+    opt.train()
+    return opt
+
+
+def _prodigy(groups, foreach, **options):
+    with contextlib.redirect_stdout(io.StringIO()):
+        return _from("prodigyopt", "Prodigy")(groups, **options)
+
+
+class RowWiseAdagrad(torch.optim.Optimizer):
+    """FBGEMM's documented arithmetic, a row at a time. test_new_rules.py has values that FBGEMM gave."""
+
+    def __init__(self, groups, foreach, **options):
+        defaults = {"lr": 0.01, "eps": 1e-8, "weight_decay": 0, "decoupled_weight_decay": False}
+        super().__init__(groups, {**defaults, "initial_accumulator_value": 0, **options})
+        for group in self.param_groups:
+            for p in group["params"]:
+                self.state[p]["sum"] = p.new_full(p.shape[:1], group["initial_accumulator_value"])
+
+    def step(self):
+        for group in self.param_groups:
+            lr, decay = group["lr"], group["weight_decay"]
+            for p in (p for p in group["params"] if p.grad is not None and p.numel()):
+                sums = self.state[p]["sum"].view(-1)
+                by_rows = p.grad.is_sparse and p.grad.sparse_dim() == 1
+                rows = p.grad.coalesce().indices()[0] if by_rows else torch.arange(len(sums), device=p.device)
+                w, g = p.reshape(len(sums), -1).clone(), p.grad.to_dense().reshape(len(sums), -1)[rows]
+                coupled = not group["decoupled_weight_decay"]
+                sums[rows] += (g + coupled * decay * w[rows]).square().mean(1)
+                multiplier = (lr / (sums[rows].sqrt() + group["eps"]))[:, None]
+                w[rows] = (1 - (multiplier if coupled else lr) * decay) * w[rows] - multiplier * g
+                p.copy_(w.view(p.shape))
+
+
+_MAKERS = {
+    "Lion": _optimi("Lion"),
+    "StableAdamW": _optimi("StableAdamW"),
+    "LAMB": lambda groups, **o: _from("timm.optim.lamb", "Lamb")(groups, max_grad_norm=None, **o),
+    "LARS": lambda groups, **o: _from("timm.optim.lars", "Lars")(groups, **o),
+    "CautiousAdamW": lambda groups, **o: _from("timm.optim.adamw", "AdamWLegacy")(groups, caution=True, **o),
+    "AdEMAMix": lambda groups, **o: _from("pytorch_optimizer", "AdEMAMix")(
+        groups, **{"weight_decouple": True, **o}
+    ),
+    "ScheduleFreeAdamW": _schedule_free,
+    "Prodigy": _prodigy,
+    "RowWiseAdagrad": RowWiseAdagrad,
+}
+PEERS = list(_MAKERS)
+
+
+def peer(name, groups, maximize=False, foreach=False, **options):
+    groups = [dict(group) for group in groups]
+    signs = [-1 if group.pop("maximize", maximize) else 1 for group in groups]
+    opt = _MAKERS[name](groups, foreach=foreach, **options)
+
+    def negate(opt, args, kwargs):
+        for sign, group in zip(signs, opt.param_groups, strict=True):
+            for param in group["params"]:
+                param.grad = None if param.grad is None else sign * param.grad
+
+    if -1 in signs:
+        opt.register_step_pre_hook(negate)
+    return opt
