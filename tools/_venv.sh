@@ -10,6 +10,10 @@ enter_venv() {
     echo "Installing torch $torch and scriptoptim[$1] in $venv" >&2
     [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
     "$venv/bin/pip" install --quiet --disable-pip-version-check "torch==$torch" --editable "$root[$1]" >&2
+    if [[ $1 == *test* || $1 == *bench* ]]; then
+      # Only its optimizers are used, as references. It would bring torchvision, and that another torch.
+      "$venv/bin/pip" install --quiet --disable-pip-version-check --no-deps timm==1.0.32 >&2
+    fi
     cp "$root/setup.cfg" "$stamp"
   fi
   export PATH=$venv/bin:$PATH

@@ -13,14 +13,17 @@ import torch
 
 from benchmarks import report
 
-SUITES = ["steps", "cpp", "costs", "broadcast", "rpc", "server"]
+SUITES = ["steps", "rules", "formats", "cpp", "costs", "calls", "broadcast", "rpc", "server", "sdk", "shards"]
 
 
 def _machine() -> str:
     info = Path("/proc/cpuinfo")
     name = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     cpu = f"{name[1] if name else platform.machine()} ({torch.backends.cpu.get_cpu_capability()})"
-    return f"{cpu}, {os.cpu_count()} cores, torch {torch.__version__}, Python {platform.python_version()}"
+    gpu = f"{torch.cuda.get_device_name()}, " if torch.cuda.is_available() else ""
+    return (
+        f"{gpu}{cpu}, {os.cpu_count()} cores, torch {torch.__version__}, Python {platform.python_version()}"
+    )
 
 
 def main() -> None:
@@ -32,9 +35,12 @@ def main() -> None:
         "--quick", action="store_true", help="a few cases of steps and costs, in under two minutes"
     )
     parser.add_argument(
-        "--only", default="", metavar="REGEX", help="of steps, the cases that match, as in 'tiny Adam'"
+        "--only",
+        default="",
+        metavar="REGEX",
+        help="the cases of steps, rules or formats that match: 'tiny Adam'",
     )
-    parser.add_argument("--device", default="cpu", help="where steps run")
+    parser.add_argument("--device", default="cpu", help="where steps run; cuda has cases of its own")
     parser.add_argument(
         "--compile-on",
         default="mlp|dcgan|gpt2",
@@ -52,7 +58,11 @@ def main() -> None:
     print(_machine())
     for suite in args.suites or default:
         torch.set_num_threads(cores)
-        choices = (args.only, args.device, args.compile_on) if suite == "steps" else ()
+        choices = {"steps": (args.only, args.compile_on), "rules": (args.only,), "formats": (args.only,)}.get(
+            suite, ()
+        )
+        if suite == "steps" and args.device != "cpu":
+            suite, choices = "gpu", (args.only, args.device, args.compile_on)
         rows = []
         for row in importlib.import_module(f"benchmarks.{suite}").run(args.quick, *choices):
             print(report.line(row), file=sys.stderr)

@@ -85,9 +85,7 @@ def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
         torch.set_num_threads(threads)
         ours, theirs = [], []
         for _ in range(5):
-            lines = _lines(*train, "--epochs", _EPOCHS, "--threads", threads)[:-1]
-            ends = [0.0, *(json.loads(line)["seconds"] for line in lines)]
-            ours += [end - start for start, end in itertools.pairwise(ends)]
+            ours += _epoch_seconds(*train, "--epochs", _EPOCHS, "--threads", threads)
             theirs += _python_epochs(classifier(), *training, _EPOCHS)
         yield row(
             "digits epoch in the runner",
@@ -95,6 +93,11 @@ def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
             {"Python, fused": statistics.median(theirs)},
             2.0,
         )
+
+
+def _epoch_seconds(*command: object) -> list[float]:
+    ends = [0.0, *(json.loads(line)["seconds"] for line in _lines(*command)[:-1])]
+    return [end - start for start, end in itertools.pairwise(ends)]
 
 
 def run(quick: bool) -> Iterator[Row]:

@@ -1,5 +1,7 @@
 """Push and pull against `scriptoptim-run serve`, and against a Python RPC server that runs torch.optim.
 
+Also how long a checkpoint holds steps up, against one copy of the artifact's tensors in memory.
+
 Each server is a process of its own. The peer's trainer is one too, as `init_rpc` owns the process it runs in.
 """
 
@@ -16,6 +18,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -118,8 +121,8 @@ def _peers(folder: str) -> Iterator[Callable[[str, int], Any]]:
 
 
 @contextlib.contextmanager
-def _serving(runner: str, artifact: Path) -> Iterator[str]:
-    command = [runner, "serve", artifact, "--listen", "127.0.0.1:0", "--threads", str(THREADS)]
+def _serving(runner: str, artifact: Path, *flags: str | Path) -> Iterator[str]:
+    command = [runner, "serve", artifact, "--listen", "127.0.0.1:0", "--threads", str(THREADS), *flags]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
         try:
             yield json.loads(server.stdout.readline())["listening"]
@@ -144,6 +147,36 @@ def _race(case: str, address: str, peer: Callable[[str, int], Any], rounds: int)
     ]
 
 
+def _pause(runner: str, folder: Path, rounds: int) -> Row:
+    """The longest step between the request for a checkpoint of 512 MB and its being on disk."""
+    table, artifact = torch.zeros(2_000_000, 32), folder / "table.pt"
+    so.save(so.Adagrad([table]), artifact)
+    grad = torch.sparse_coo_tensor([[0, 7]], torch.ones(2, 32), table.shape, check_invariants=True)
+    sources, copies = ([torch.ones_like(table) for _ in range(2)] for _ in range(2))
+    pauses, copyings = [], []
+    with (
+        _serving(runner, artifact, "--checkpoint", folder / "checkpoint.pt") as address,
+        connect(address) as trainer,
+        connect(address, timeout=600) as saver,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        for _ in range(20):
+            trainer.push([grad])
+        for _ in range(rounds):
+            saving, longest = pool.submit(saver.checkpoint), 0.0
+            while not saving.done():
+                start = time.perf_counter()
+                trainer.push([grad])
+                longest = max(longest, time.perf_counter() - start)
+            saving.result()
+            pauses.append(longest)
+            start = time.perf_counter()
+            torch._foreach_copy_(copies, sources)
+            copyings.append(time.perf_counter() - start)
+    peers = {"copy_ in memory": statistics.median(copyings)}
+    return row("pause for a checkpoint of 512 MB", statistics.median(pauses), peers, 0.5, each=pauses)
+
+
 def run(quick: bool) -> list[Row]:
     rows = []
     with tempfile.TemporaryDirectory() as folder, _peers(folder) as peer, contextlib.ExitStack() as stack:
@@ -157,4 +190,5 @@ def run(quick: bool) -> list[Row]:
         for case, artifact in artifacts.items():
             with _serving(runner, artifact) as address:
                 rows += _race(case, address, peer, rounds=3 if quick else 15)
+        rows.append(_pause(runner, Path(folder), rounds=3 if quick else 7))
     return rows

@@ -1,6 +1,7 @@
 """`opt.step()` beside every mode of torch.optim."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -34,13 +35,13 @@ class Case:
 
 def cases(quick: bool) -> Iterator[Case]:
     table = {
-        "mlp": ["Adam", "Muon"],
+        "mlp": ["Adam"],
         "tiny": ELEMENTWISE,
         "odd": FUSED[:3],
         "tiny10k": ["Adam"],
         "sparse": ["Adagrad", "SparseAdam"],
-        "dcgan": [*ELEMENTWISE, "Adafactor", "LBFGS"],
-        "gpt2": [*ELEMENTWISE, "Adafactor", "LBFGS"],
+        "dcgan": [*ELEMENTWISE, "LBFGS"],
+        "gpt2": [*ELEMENTWISE, "LBFGS"],
     }
     if quick:
         table = {"mlp": ["Adam"], "tiny": ["Adam", "RMSprop"], "dcgan": ["Adam", "RMSprop"]}
@@ -57,14 +58,14 @@ def cases(quick: bool) -> Iterator[Case]:
 def _gradient(workload: str, param: Tensor) -> Tensor:
     if workload != "sparse":
         return torch.randn_like(param)
-    rows = torch.randint(len(param), (1, 8192), device=param.device)
-    values = torch.randn(8192, param.size(1), device=param.device)
+    rows = torch.randint(len(param), (1, 8192))
+    values = torch.randn(8192, param.size(1))
     return torch.sparse_coo_tensor(rows, values, param.shape, check_invariants=True)
 
 
-def _modes(case: Case, device: str, compiled: bool) -> list[str]:
+def _modes(case: Case, compiled: bool) -> list[str]:
     arguments = inspect.signature(getattr(torch.optim, case.rule)).parameters
-    ours = ["native"] * (device == "cpu" and case.rule in [*ELEMENTWISE, "SparseAdam"]) + ["portable"]
+    ours = ["native"] * (case.rule in [*ELEMENTWISE, "SparseAdam"]) + ["portable"]
     if case.clip:
         return [*ours, "fused"]
     if case.workload == "sparse":
@@ -112,82 +113,81 @@ def _target(case: Case, kernel: str) -> float | None:
     return {"odd": 4.0, "mlp": 2.5, "sparse": 4.0, "dcgan": 0.95, "gpt2": 0.95}.get(case.workload)
 
 
-def _rows(case: Case, times: dict[str, float], moved: int, device: str) -> Iterator[Row]:
+def _rows(case: Case, times: dict[str, float], moved: int) -> Iterator[Row]:
     peers = {
         mode: seconds for mode, seconds in times.items() if mode not in ("native", "portable", "add", "scale")
     }
     eager = {mode: seconds for mode, seconds in peers.items() if mode != "compiled"}
     if "native" in times:
-        more: Row = {"times": times}
-        if "add" in times:
-            limit = max(3 * STREAM_BYTES / times["add"], 2 * STREAM_BYTES / times["scale"])
-            more.update(bandwidth=limit, bandwidth_share=moved / times["native"] / limit)
+        more = {"times": times, **(bandwidth(times, moved) if "add" in times else {})}
         yield row(f"{case.name}, native", times["native"], peers, _target(case, "native"), **more)
         if case.workload == "dcgan" and case.rule not in FUSED:
             yield row(f"{case.name}, native against eager", times["native"], eager, 3.0)
-    if device == "cpu":
-        yield row(f"{case.name}, portable", times["portable"], eager, _target(case, "portable"))
-    else:
-        target = {"tiny": 1.5, "dcgan": 1.0, "gpt2": 1.0}.get(case.workload)
-        yield row(f"{case.name}, {device}", times["portable"], peers, target, times=times)
+    yield row(f"{case.name}, portable", times["portable"], eager, _target(case, "portable"))
 
 
 STREAM_BYTES = 2**29
 
 
-def _streams() -> dict[str, Callable[[], object]]:
+def streams(device: str = "cpu") -> dict[str, Callable[[], object]]:
     """The two loops that stand for the memory's limit. Like a step, they write only what they have read."""
-    a, b = torch.ones(STREAM_BYTES // 4), torch.zeros(STREAM_BYTES // 4)
+    a, b = torch.ones(STREAM_BYTES // 4, device=device), torch.zeros(STREAM_BYTES // 4, device=device)
     return {"add": lambda: a.add_(b), "scale": lambda: a.mul_(1.0)}
 
 
-def _bytes_moved(case: Case, opt: torch.optim.Optimizer, params: list[Tensor]) -> int:
+def bandwidth(times: dict[str, float], moved: int) -> Row:
+    limit = max(3 * STREAM_BYTES / times["add"], 2 * STREAM_BYTES / times["scale"])
+    return {"bandwidth": limit, "bandwidth_share": moved / times["native"] / limit}
+
+
+def bytes_moved(opt: torch.optim.Optimizer, params: list[Tensor], clipped: bool) -> int:
     """Parameters and state are read and written. Gradients are read, and once more for a norm."""
     state = sum(
         value.nbytes for entry in opt.state.values() for value in entry.values() if torch.is_tensor(value)
     )
     size = sum(param.nbytes for param in params)
     # Until t0, ASGD's average is overwritten; the hardware reads it all the same.
-    return 2 * state + (3 + case.clip) * size
+    return 2 * state + (3 + clipped) * size
 
 
-def _race(case: Case, device: str, compiled: bool, thread_counts: list[int]) -> Iterator[Row]:
+def check_native(case: str, mode: str, opt: Any) -> None:
+    # Reading `opt.module` would tell the optimizer that it is shared, and add to the cost of its steps.
+    if mode == "native" and json.loads(opt._mirror.module.describe())["last_step"]["portable"]:
+        raise AssertionError(f"{case}: the native kernel left parameters to the portable one")
+
+
+def _race(case: Case, compiled: bool, thread_counts: list[int]) -> Iterator[Row]:
     torch.manual_seed(0)
     torch.set_num_threads(thread_counts[0])
-    start = [
-        torch.randn(s, device=device) for s in shapes(case.workload) if case.rule != "Muon" or len(s) == 2
-    ]
+    start = [torch.randn(s) for s in shapes(case.workload)]
     grads = [_gradient(case.workload, param) for param in start]
     calls, moved, reference = {}, 0, None
-    for mode in _modes(case, device, compiled):
+    for mode in _modes(case, compiled):
         params = [param.clone().requires_grad_() for param in start]
         for param, grad in zip(params, grads, strict=True):
             param.grad = grad.clone() if case.clip else grad
         opt, calls[mode] = _stepper(case, mode, params)
         for _ in range(CHECKED_STEPS.get(case.rule, 3)):
             calls[mode]()
+        check_native(case.name, mode, opt)
         if reference is None:
-            reference, moved = params, _bytes_moved(case, opt, params)
+            reference, moved = params, bytes_moved(opt, params, case.clip)
         for ours, theirs in zip(reference, params, strict=True):
             if not torch.allclose(ours, theirs, rtol=1e-4, atol=1e-5):
                 raise AssertionError(f"{case.name}: {mode} reaches other weights than scriptoptim")
     if case.workload == "gpt2" and "native" in calls:
-        calls.update(_streams())
+        calls.update(streams())
     for threads in thread_counts:
         if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
             if "compiled" in calls:  # It traces again for each thread count.
                 calls["compiled"]()
-        yield from _rows(case, medians(calls, 9 if case.workload == "gpt2" else 17), moved, device)
+        yield from _rows(case, medians(calls, 9 if case.workload == "gpt2" else 17), moved)
 
 
-def run(
-    quick: bool, only: str = "", device: str = "cpu", compile_on: str = "mlp|dcgan|gpt2"
-) -> Iterator[Row]:
+def run(quick: bool, only: str = "", compile_on: str = "mlp|dcgan|gpt2") -> Iterator[Row]:
     cores = torch.get_num_threads()
     for case in cases(quick):
         if re.search(only, case.name):
             compiled = not quick and re.search(compile_on, case.name) is not None
-            yield from _race(
-                case, device, compiled, sorted({1, cores}, reverse=True) if device == "cpu" else [cores]
-            )
+            yield from _race(case, compiled, sorted({1, cores}, reverse=True))

@@ -2,6 +2,9 @@
 
 import random
 
+import torch
+from torch import nn
+
 Shapes = list[tuple[int, ...]]
 
 
@@ -15,15 +18,22 @@ def _odd() -> Shapes:
     return [(draw(1, 700, 2),) if index % 2 else (draw(1, 32, 2), draw(1, 32, 2)) for index in range(600)]
 
 
-def _dcgan() -> Shapes:
+def dcgan() -> tuple[nn.Module, nn.Module]:
     """The generator and the discriminator of PyTorch's DCGAN example."""
-    shapes: Shapes = []
+    generator: list[nn.Module] = []
     for inputs, outputs in [(100, 512), (512, 256), (256, 128), (128, 64)]:
-        shapes += [(inputs, outputs, 4, 4), (outputs,), (outputs,)]
-    shapes += [(64, 3, 4, 4), (64, 3, 4, 4)]
+        stride, padding = (2, 1) if generator else (1, 0)
+        layer = nn.ConvTranspose2d(inputs, outputs, 4, stride, padding, bias=False)
+        generator += [layer, nn.BatchNorm2d(outputs), nn.ReLU()]
+    generator += [nn.ConvTranspose2d(64, 3, 4, 2, 1, bias=False), nn.Tanh()]
+    critic: list[nn.Module] = [nn.Conv2d(3, 64, 4, 2, 1, bias=False), nn.LeakyReLU(0.2)]
     for inputs, outputs in [(64, 128), (128, 256), (256, 512)]:
-        shapes += [(outputs, inputs, 4, 4), (outputs,), (outputs,)]
-    return [*shapes, (1, 512, 4, 4)]
+        critic += [
+            nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False),
+            nn.BatchNorm2d(outputs),
+            nn.LeakyReLU(0.2),
+        ]
+    return nn.Sequential(*generator), nn.Sequential(*critic, nn.Conv2d(512, 1, 4, bias=False), nn.Flatten(0))
 
 
 def _gpt2() -> Shapes:
@@ -35,12 +45,15 @@ def _gpt2() -> Shapes:
 
 
 def shapes(name: str) -> Shapes:
+    if name == "dcgan":
+        with torch.device("meta"):
+            return [tuple(param.shape) for network in dcgan() for param in network.parameters()]
     workloads: dict[str, Shapes] = {
         "mlp": _mlp(),
         "tiny": [(256,)] * 1000,
         "tiny10k": [(256,)] * 10_000,
         "odd": _odd(),
-        "dcgan": _dcgan(),
+        "lora": [(8, 768), (768, 8)] * 144,
         "gpt2": _gpt2(),
         "sparse": [(1_000_000, 64)],
     }

@@ -73,7 +73,7 @@ def main(folder: Path) -> None:
     so.save(opt, job, model=model, loss=nn.CrossEntropyLoss())
     torch.save(training, data)
 
-    print("Building the runner and Adam's kernel. The first time, this takes a few minutes.", flush=True)
+    print("Building the runner and Adam's kernel. The first time, this takes about a minute.", flush=True)
     runner = run(sys.executable, "-m", "scriptoptim", "build", job)[-1]
     print("Training in C++, with no Python.", flush=True)
     flags = ["--epochs", EPOCHS, "--batch-size", BATCH_SIZE, "--threads", 1]
@@ -82,9 +82,10 @@ def main(folder: Path) -> None:
     guesses = so.load(trained, kernel="portable").eval()(images).argmax(dim=1)
     ours, theirs = runner_step_seconds(epochs), python_step_seconds(*training)
     print(f"\nheld-out accuracy  {(guesses == labels).float().mean():.1%} of {len(labels)} digits")
-    print(f"kernel             {result['kernel']}")
     print(f"training step      {ours * 1e6:.0f} us in the runner")
     print(f"                   {theirs * 1e6:.0f} us in Python with torch.optim's fused Adam")
+    counts = "{native} tensors stepped natively, {portable} portably".format_map(result["last_step"])
+    print(f"kernel             {result['kernel']}: in the last step, {counts}")
 
 
 if __name__ == "__main__":

@@ -50,6 +50,14 @@ class ResNet18(nn.Module):
         return self.fc(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean([2, 3]))
 
 
+def pretrained(classes):
+    """With a new head."""
+    model = ResNet18()
+    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    model.fc = nn.Linear(512, classes)
+    return model
+
+
 def groups(model):
     """The new head learns faster than the pretrained body."""
     body = [param for name, param in model.named_parameters() if not name.startswith("fc.")]
@@ -58,9 +66,7 @@ def groups(model):
 
 def main():
     torch.manual_seed(0)
-    model = ResNet18()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    model.fc = nn.Linear(512, 10)
+    model = pretrained(classes=10)
     model.conv1.requires_grad_(False)
     twin = copy.deepcopy(model)
 
