@@ -11,8 +11,7 @@ from scriptoptim.scripted.lock import Lock
 from scriptoptim.scripted.protocols import Adapting, Schedule
 from scriptoptim.scripted.state import joined, snapshot
 from scriptoptim.scripted.state.store import Recipe, Store
-from scriptoptim.scripted.step.checks import check_count
-from scriptoptim.scripted.tensors import difference
+from scriptoptim.scripted.step.checks import check_count, check_replacements
 
 
 def _rehearse(store: Store, adapting: Adapting | None) -> None:
@@ -81,12 +80,7 @@ class Combined(nn.Module):
     @export
     def bind(self, params: list[Tensor]) -> None:
         with self.lock:
-            whole = joined.store(self._stores())
-            check_count(whole, len(params), "tensors")
-            for index, param in enumerate(params):
-                found = difference(param, whole.params[index], "the parameter")
-                if found != "":
-                    raise ValueError(f"tensor {whole.label(index)} {found}")
+            check_replacements(joined.store(self._stores()), params)
             starts = joined.param_starts(self._stores())
             for place, part in enumerate(self.parts):
                 part.bind(params[starts[place] : starts[place + 1]])
@@ -151,13 +145,11 @@ class Combined(nn.Module):
                 part._settle()
                 natively += part.kernels.last_step[0]
                 portably += part.kernels.last_step[1]
-            whole, schedule = joined.store(self._stores()), self._schedule_name()
+            whole, rule, schedule = joined.store(self._stores()), self._rule_name(), self._schedule_name()
             text = snapshot.describe(
-                whole, None, self.format, self.torch_version, kernel, (natively, portably)
+                whole, rule, schedule, self.format, self.torch_version, kernel, (natively, portably)
             )
-        # Any quote in a parameter's name is escaped, so only the fields themselves match.
-        text = text.replace(f'"rule": "{whole.traits.name}"', f'"rule": "{self._rule_name()}"')
-        return text if schedule == "" else text.replace('"schedule": null', f'"schedule": "{schedule}"')
+        return text
 
     # For every host.
 

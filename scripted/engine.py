@@ -16,11 +16,10 @@ from scriptoptim.scripted.state.making import check_state, unpool
 from scriptoptim.scripted.state.store import Recipe, Store
 from scriptoptim.scripted.step import averages
 from scriptoptim.scripted.step.capturable import capturable_step, settle
-from scriptoptim.scripted.step.checks import check_count, check_param
+from scriptoptim.scripted.step.checks import check_param, check_replacements
 from scriptoptim.scripted.step.kernels import Kernels, OnDevice
 from scriptoptim.scripted.step.local_step import check, last_norm, local_step, measure, merge_sparse
 from scriptoptim.scripted.step.search_step import search_step
-from scriptoptim.scripted.tensors import difference
 
 FORMAT = 2
 
@@ -91,11 +90,7 @@ class Engine(RuleGraph):
     @export
     def bind(self, params: list[Tensor]) -> None:
         with self.lock:
-            check_count(self.store, len(params), "tensors")
-            for index, param in enumerate(params):
-                found = difference(param, self.store.params[index], "the parameter")
-                if found != "":
-                    raise ValueError(f"tensor {self.store.label(index)} {found}")
+            check_replacements(self.store, params)
             self.store.params = params.copy()
             self.store.forget_layouts()
             tie_aliases(self.store)
@@ -142,8 +137,9 @@ class Engine(RuleGraph):
         kernel = "portable" if self.kernels.native is None else "native"
         with self.lock:
             settle(self.store, self.kernels)
+            rule, schedule = self._rule_name(), self._schedule_name()
             text = snapshot.describe(
-                self.store, self.schedule, self.format, self.torch_version, kernel, self.kernels.last_step
+                self.store, rule, schedule, self.format, self.torch_version, kernel, self.kernels.last_step
             )
         return text
 
@@ -152,6 +148,12 @@ class Engine(RuleGraph):
     @export
     def _rule_name(self) -> str:
         return self.store.traits.name
+
+    @export
+    def _schedule_name(self) -> str:
+        """Empty if there is none."""
+        schedule = self.schedule
+        return "" if schedule is None else schedule.name()
 
     @export
     def _param_names(self) -> list[str]:

@@ -122,12 +122,14 @@ def _object(fields: dict[str, str]) -> str:
 
 def describe(
     store: Store,
-    schedule: Schedule | None,
+    rule: str,
+    schedule: str,
     format: int,
     torch_version: str,
     kernel: str,
     last_step: tuple[int, int],
 ) -> str:
+    """`schedule` is a name, or empty if there is none."""
     groups: list[str] = []
     for group, options in enumerate(store.options):
         numbers = _object({name: _number(value) for name, value in options.items()})
@@ -137,12 +139,12 @@ def describe(
         {
             "format": str(format),
             "torch": _string(torch_version),
-            "rule": _string(store.traits.name),
+            "rule": _string(rule),
             "kernel": _string(kernel),
             "last_step": _object({"native": str(last_step[0]), "portable": str(last_step[1])}),
             "steps": str(store.steps),
             "skipped": str(store.skipped),
-            "schedule": "null" if schedule is None else _string(schedule.name()),
+            "schedule": "null" if schedule == "" else _string(schedule),
             "max_grad_norm": "null" if limit is None else _number(limit),
             "skip_nonfinite": "true" if store.recipe.skip_nonfinite else "false",
             "master_weights": "true" if store.recipe.master_weights else "false",

@@ -14,6 +14,14 @@ def check_count(store: Store, count: int, what: str) -> None:
         raise ValueError(f"got {count} {what}, but the optimizer has {len(store.params)} parameters{missing}")
 
 
+def check_replacements(store: Store, params: list[Tensor]) -> None:
+    check_count(store, len(params), "tensors")
+    for index, param in enumerate(params):
+        found = difference(param, store.params[index], "the parameter")
+        if found != "":
+            raise ValueError(f"tensor {store.label(index)} {found}")
+
+
 def param_fault(traits: Traits, param: Tensor) -> str:
     """Why the rule cannot step it, as the end of a sentence; or nothing."""
     fault = ""

@@ -178,16 +178,4 @@ class Kernels:
         return 0
 
     def __setstate__(self, state: int) -> None:
-        native, portable, checks, detours = _parts()
-        self.native = native
-        self.portable = portable
-        self.checks = checks
-        self.detours = detours
-        self.schemas = Schemas()
-        self.last_step = (0, 0)
-        self.counts_on_device = False
-        self.captured = _no_tensors()
-        self.has_tally = False
-        self.last_step_is_tallied = False
-        self.norm = -1.0
-        self.norm_is_on_gpu = False
+        self.__init__()  # type: ignore[misc]
