@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from scriptoptim._optim.arguments import arguments, check_betas, not_negative, require
+from scriptoptim._optim.arguments import arguments, check_betas, not_negative
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.optional import OptionalCodec
 from scriptoptim._optim.options import Group, number
@@ -104,6 +104,5 @@ class AdEMAMix(Optimizer):
         not_negative(defaults, "lr", "weight_decay", "alpha", "eps")
         if t_alpha_beta3 is not None:
             not_negative(defaults, "t_alpha_beta3")
-        for index, beta in enumerate(betas):
-            require(f"betas[{index}]", beta, lambda value: 0 <= value < 1, "at least 0 and below 1")
+        check_betas(betas, len(betas))
         super().__init__(params, defaults, **common)

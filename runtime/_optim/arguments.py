@@ -26,6 +26,11 @@ def not_negative(options: Group, *names: str) -> None:
         require(name, options[name], lambda value: value >= 0, "at least 0")
 
 
-def check_betas(betas: Any) -> None:
-    for index in (0, 1):
+def check_nesterov(options: Group) -> None:
+    if options["nesterov"] and (options["momentum"] == 0 or options["dampening"] != 0):
+        raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
+
+
+def check_betas(betas: Any, count: int = 2) -> None:
+    for index in range(count):
         require(f"betas[{index}]", betas[index], lambda value: 0 <= value < 1, "at least 0 and below 1")

@@ -18,6 +18,7 @@ from scriptoptim._native import kernels
 from scriptoptim._optim import capture, checkpoint, compact, settings, variants
 from scriptoptim._optim.entries import Entries
 from scriptoptim._optim.groups import PROGRESS, option_keys
+from scriptoptim._optim.hooks import load_with_hooks
 from scriptoptim._optim.mirror import Mirror
 from scriptoptim._optim.options import STORAGE, Codec, Group, storage_of
 from scriptoptim._optim.settings import Common, Settings
@@ -402,10 +403,9 @@ class Optimizer(_Torch):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads a copy of a state dict of this class or of its namesake in torch.optim."""
-        state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            result = pre_hook(self, state_dict)
-            state_dict = state_dict if result is None else result
+        load_with_hooks(self, self._take_state_dict, state_dict)
+
+    def _take_state_dict(self, state_dict: dict[str, Any]) -> None:
         groups = self.param_groups
         with self._mirror.lock, plain_errors(), torch.inference_mode(False):
             self._mirror.push(groups, with_state=False)
@@ -413,8 +413,6 @@ class Optimizer(_Torch):
         # torch's load ends so, and subclasses bring old checkpoints up to date there.
         if type(self).__setstate__ is not Optimizer.__setstate__:
             self.__setstate__({"state": self.state, "param_groups": groups})
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
 
     def __getstate__(self) -> dict[str, Any]:
         self._sync()

@@ -11,7 +11,13 @@ from scriptoptim._optim.groups import PROGRESS, Options, Progress, parse_progres
 from scriptoptim._optim.mirror import Mirror
 from scriptoptim._optim.options import STORAGE, Group, rounds_at_random
 
-__all__ = ["PROGRESS", "load", "match"]
+__all__ = ["PROGRESS", "check_keys", "load", "match"]
+
+
+def check_keys(state_dict: dict[str, Any]) -> None:
+    for part in ("state", "param_groups"):
+        if part not in state_dict:
+            raise KeyError(f"the state dict has no '{part}': it is not an optimizer's")
 
 
 def match(groups: list[Group], saved: list[Group]) -> None:
@@ -47,9 +53,7 @@ def _notes(entry: dict[str, Any], param: Tensor) -> dict[str, Any]:
 
 def load(mirror: Mirror, groups: list[Group], state_dict: dict[str, Any], fixed: Group) -> None:
     """Copies all of it in, or raises and changes nothing. `fixed` options keep their values."""
-    for part in ("state", "param_groups"):
-        if part not in state_dict:
-            raise KeyError(f"the state dict has no '{part}': it is not an optimizer's")
+    check_keys(state_dict)
     match(groups, state_dict["param_groups"])
     ids = [key for group in state_dict["param_groups"] for key in group["params"]]
     saved = copy.deepcopy([{**group, "params": None} for group in state_dict["param_groups"]])

@@ -14,6 +14,7 @@ from scriptoptim._combination import make_combined
 from scriptoptim._errors import plain_errors
 from scriptoptim._optim import capture, checkpoint, settings
 from scriptoptim._optim.base import Optimizer, _check_types, _listed
+from scriptoptim._optim.hooks import save_with_hooks
 from scriptoptim._optim.joined import JoinedState, join_state_dicts, split_state_dict
 from scriptoptim._optim.options import Group
 from scriptoptim._optim.parts import check_disjoint, check_part, enlist
@@ -21,8 +22,6 @@ from scriptoptim._optim.states import identical
 from scriptoptim.schedules import Schedule
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.step.capturable import refuse_capture
-
-_COMMON = ("max_grad_norm", "skip_nonfinite")
 
 
 def combine(
@@ -80,7 +79,7 @@ class Combined(Optimizer):
 
     def __getattr__(self, name: str) -> Any:
         parts = self.__dict__.get("parts", ())
-        if parts and name in _COMMON:
+        if parts and name in settings.ASSIGNABLE:
             return getattr(parts[0], name)
         # Frameworks call these two if an optimizer has them.
         if name in ("train", "eval") and any(hasattr(part, name) for part in parts):
@@ -248,24 +247,16 @@ class Combined(Optimizer):
         )
 
     def state_dict(self, **options: Any) -> dict[str, Any]:
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
+        return save_with_hooks(self, lambda: self._joined_state_dict(options))
+
+    def _joined_state_dict(self, options: dict[str, Any]) -> dict[str, Any]:
         with self._turn.lock:
             self._follow_groups()
-            state_dict = join_state_dicts([part.state_dict(**options) for part in self.parts])
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            result = post_hook(self, state_dict)
-            state_dict = state_dict if result is None else result
-        return state_dict
+            return join_state_dicts([part.state_dict(**options) for part in self.parts])
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def _take_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Gives each part its groups. If one refuses, all keep what they had."""
-        state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            result = pre_hook(self, state_dict)
-            state_dict = state_dict if result is None else result
-        if missing := {"state", "param_groups"} - state_dict.keys():
-            raise KeyError(f"the state dict has no '{max(missing)}': it is not an optimizer's")
+        checkpoint.check_keys(state_dict)
         with self._turn.lock, contextlib.ExitStack() as undo:
             checkpoint.match(self._follow_groups(), state_dict["param_groups"])
             self._sync()
@@ -277,8 +268,6 @@ class Combined(Optimizer):
                 undo.callback(restore)
             last[0].load_state_dict(last[1])
             undo.pop_all()
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
 
 
 def _restorer(part: Optimizer) -> Callable[[], None]:

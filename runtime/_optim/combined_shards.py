@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim._optim.mirror import Mirror
-from scriptoptim._optim.sharded import ShardedEngine, _shard_of
+from scriptoptim._optim.sharded import ShardedEngine, gradient_shards
 
 
 def _sum_of_squares(engine: Any, shards: list[Tensor | None]) -> float:
@@ -21,10 +21,7 @@ def step_over_shards(combined: Any, mirrors: list[Mirror]) -> Callable[..., None
     params = [param for mirror in mirrors for param in mirror.states.params]
 
     def step(grads: list[Any], total: float | None, grad_scale: float, bump_versions: bool) -> None:
-        shards = grads.copy()
-        for index, (grad, param) in enumerate(zip(grads, params, strict=False)):
-            if isinstance(grad, Tensor):
-                shards[index] = _shard_of(grad, param, f"gradient {index}")
+        shards = gradient_shards(grads, params)
         limit, skips, _ = combined._recipe()
         if (limit is not None or skips) and len(shards) == len(params):
             rest = iter(shards)

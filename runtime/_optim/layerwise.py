@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from scriptoptim._optim.arguments import arguments, check_betas, not_negative, require
+from scriptoptim._optim.arguments import arguments, check_betas, check_nesterov, not_negative, require
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.options import number
 from scriptoptim._optim.sgd import Momentum
@@ -76,6 +76,5 @@ class LARS(Optimizer):
     ) -> None:
         defaults = arguments(locals())
         not_negative(defaults, "lr", "momentum", "weight_decay", "trust_coeff", "eps")
-        if nesterov and (momentum == 0 or dampening != 0):
-            raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
+        check_nesterov(defaults)
         super().__init__(params, defaults, **common)

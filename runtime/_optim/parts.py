@@ -8,7 +8,7 @@ import torch
 
 from scriptoptim._optim.base import Optimizer
 from scriptoptim._optim.groups import option_keys
-from scriptoptim._optim.settings import Settings
+from scriptoptim._optim.settings import ASSIGNABLE, Settings
 from scriptoptim.schedules import Schedule
 
 
@@ -51,7 +51,7 @@ def _share(schedule: Schedule, groups: slice, count: int) -> Schedule:
 def _settings(place: int, part: Optimizer, common: Settings) -> Settings:
     """`common`, whose schedule is the part's share, beside what the part may keep of its own."""
     own, recipe = part._settings, common.recipe
-    for name in ("max_grad_norm", "skip_nonfinite"):
+    for name in ASSIGNABLE:
         value = getattr(own.recipe, name)
         if value is not None and value is not False and value != getattr(recipe, name):
             raise ValueError(
@@ -91,5 +91,5 @@ def enlist(parts: Iterable[Optimizer], common: Settings) -> None:
     for part, chosen in zip(parts, all_chosen, strict=True):
         if chosen.schedule is not part._settings.schedule:
             _start_schedule(part, chosen)
-        for name in ("max_grad_norm", "skip_nonfinite"):
+        for name in ASSIGNABLE:
             setattr(part, name, getattr(chosen.recipe, name))

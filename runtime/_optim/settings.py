@@ -30,6 +30,8 @@ class Settings(NamedTuple):
 
 
 NAMES = frozenset({"schedule", *Recipe._fields})
+# These may change after the optimizer is built, and a combination gives them to all its parts.
+ASSIGNABLE = ("max_grad_norm", "skip_nonfinite")
 
 
 def checked(
@@ -62,7 +64,7 @@ def check_group(group: Group, settings: Settings) -> None:
 
 def assigned(settings: Settings, name: str, value: Any) -> Settings:
     """The settings after `opt.name = value`."""
-    if name in ("max_grad_norm", "skip_nonfinite"):
+    if name in ASSIGNABLE:
         return checked(settings.kernel, settings.schedule, *settings.recipe._replace(**{name: value}))
     if _contradicts(settings, name, value):
         raise AttributeError(

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from scriptoptim._optim.arguments import arguments, not_negative, with_torchs_keys
+from scriptoptim._optim.arguments import arguments, check_nesterov, not_negative, with_torchs_keys
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.entries import Entries
 from scriptoptim.scripted.batch import Traits
@@ -46,8 +46,7 @@ class SGD(Optimizer, torch.optim.SGD):
     ) -> None:
         defaults = with_torchs_keys(arguments(locals()))
         not_negative(defaults, "lr", "momentum", "weight_decay")
-        if nesterov and (momentum == 0 or dampening != 0):
-            raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
+        check_nesterov(defaults)
         super().__init__(params, defaults, **common)
 
 

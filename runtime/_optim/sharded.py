@@ -97,6 +97,15 @@ def _shard_of(value: Tensor, param: Tensor, label: str, spread: _Spread | None =
     return _local(value)
 
 
+def gradient_shards(grads: list[Any], params: list[Tensor]) -> list[Any]:
+    shards = grads.copy()
+    # The engine refuses a list of the wrong length, and what is no tensor.
+    for index, (grad, param) in enumerate(zip(grads, params, strict=False)):
+        if isinstance(grad, Tensor):
+            shards[index] = _shard_of(grad, param, f"gradient {index}")
+    return shards
+
+
 def _spread_like(shard: Tensor, param: Tensor, spread: _Spread | None = None) -> Tensor:
     if not isinstance(param, DTensor):
         return shard
@@ -190,11 +199,7 @@ class ShardedEngine(AliasedEngine):
     def _step(
         self, grads: list[Any], sum_of_squares: float | None, grad_scale: float, bump_versions: bool
     ) -> bool:
-        shards = grads.copy()
-        # The engine refuses a list of the wrong length, and what is no tensor.
-        for index, (grad, param) in enumerate(zip(grads, self._params, strict=False)):
-            if isinstance(grad, Tensor):
-                shards[index] = _shard_of(grad, param, f"gradient {index}")
+        shards = gradient_shards(grads, self._params)
         limit, skips, _ = self.local._recipe()
         measures = sum_of_squares is None and (limit is not None or skips)
         if measures and self._copies and len(shards) == len(self._params):

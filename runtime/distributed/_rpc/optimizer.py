@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from scriptoptim._optim import BUILT_IN, Optimizer, checkpoint
 from scriptoptim._optim.arguments import require
 from scriptoptim._optim.base import is_observed
+from scriptoptim._optim.hooks import load_with_hooks, save_with_hooks
 from scriptoptim._optim.options import STORAGE, Group, number
 from scriptoptim.distributed._rpc import placement
 from scriptoptim.distributed._rpc.edits import Edits, Options, Pickled
@@ -200,24 +201,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         With `expand`, in the form that torch.optim loads, whatever `state_dtype` is.
         """
-        for pre_hook in self._optimizer_state_dict_pre_hooks.values():
-            pre_hook(self)
-        state_dict = self._fetch(expand)
-        for post_hook in self._optimizer_state_dict_post_hooks.values():
-            result = post_hook(self, state_dict)
-            state_dict = state_dict if result is None else result
-        return state_dict
+        return save_with_hooks(self, lambda: self._fetch(expand))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Gives each owner its part. If one refuses, all keep what they had."""
-        state_dict = dict(state_dict)
-        for pre_hook in self._optimizer_load_state_dict_pre_hooks.values():
-            result = pre_hook(self, state_dict)
-            state_dict = state_dict if result is None else result
+        load_with_hooks(self, self._take_state_dict, state_dict)
+
+    def _take_state_dict(self, state_dict: dict[str, Any]) -> None:
         with self._lock:
             self._load(tree_map_only(Tensor, lambda tensor: tensor.detach().cpu(), state_dict))
-        for post_hook in self._optimizer_load_state_dict_post_hooks.values():
-            post_hook(self)
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         links, edits = self._links, self._take_edits()
