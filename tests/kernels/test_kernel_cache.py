@@ -10,6 +10,7 @@ import sys
 
 import pytest
 import torch
+from notebook import define
 from reference import described
 from targets import assert_stepped
 
@@ -224,3 +225,16 @@ def test_rules_are_named_by_their_mathematics():
         return fingerprint(update_graph(kind([torch.ones(1)], kernel="portable").module))
 
     assert name(so.Adam) == name(so.AdamW) != name(so.SGD)
+
+
+def test_a_rule_with_more_scalars_than_a_kernel_holds_steps_portably():
+    scalars = {f"s{index}": float(index) for index in range(18)}
+    counting = [f"batch.scalars['{name}'] += 1.0" for name in scalars]
+    rule = define(
+        *counting, "torch._foreach_add_(p, g, alpha=batch.scalars['s17'])", attributes={"scalars": scalars}
+    )
+    opt = rule([param := torch.zeros(3)], kernel="native")
+    for _ in range(3):
+        opt.step(grads=[torch.ones(3)])
+    assert_stepped(opt, "portable", 1)
+    assert param.tolist() == [18 + 19 + 20] * 3

@@ -19,6 +19,7 @@ namespace scriptoptim::native {
 // Steps a run of ones in each format, and checks what holds for any rule: the sum of squares, that equal
 // elements stay equal through whole registers and the tail, and that nothing is written past the end.
 inline bool passes_trial(const Kernel& kernel) {
+  if (count_names(kernel.scalars) > kMaxScalars) return true;  // No batch takes it, so it never runs.
   constexpr Index kCount = 83;
   const std::vector<double> options(count_names(kernel.options), 0.5);
   Given given{options.data(), 1, 1, {}};
