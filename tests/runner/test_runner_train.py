@@ -13,6 +13,7 @@ import subprocess
 import pytest
 import torch
 import torch.utils.serialization
+from notebook import define
 from runner_support import (
     TIMEOUT,
     assert_identical,
@@ -285,3 +286,10 @@ def test_progress_is_a_bar_on_a_terminal(runner, job, data, out):
                 shown += chunk
     assert re.search(rb"\repoch 1/1 \[#{10}\.{10}\]  loss \S+  \S+ steps/s  \d+:\d\d left", shown)
     assert json.loads(lines.splitlines()[-1])["steps"] == 2
+
+
+def test_it_finds_the_kernel_of_a_rule_whose_graph_holds_a_constant_list(runner, tmp_path):
+    rule = define("for a, b in zip(p, g):", "    a.sub_(b / b.abs().amax(), alpha=options['lr'])")
+    job = save_job(tmp_path / "job.pt", classifier(), rule=rule, native=True)
+    last = train(runner, job, save_data(tmp_path / "data.pt", examples()), tmp_path / "out.pt")[-1]
+    assert last["last_step"] == {"native": 4, "portable": 0}

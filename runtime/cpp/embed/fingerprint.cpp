@@ -12,8 +12,27 @@ namespace {
 
 using torch::jit::Value;
 
-std::string constant(const Value* value) {
-  const c10::IValue held = torch::jit::toIValue(value).value_or(c10::IValue());
+std::string constant(const c10::IValue& held);
+
+template <typename Items>
+std::string sequence(const Items& items) {
+  std::string text;
+  for (const c10::IValue& item : items) text += (text.empty() ? "" : ",") + constant(item);
+  return "(" + text + ")";
+}
+
+// As `tolist()` gives them.
+std::string elements(const at::Tensor& tensor) {
+  if (tensor.dim() == 0) return constant(tensor.item());
+  std::string text;
+  for (const at::Tensor& row : tensor.unbind(0)) text += (text.empty() ? "" : ",") + elements(row);
+  return "(" + text + ")";
+}
+
+std::string constant(const c10::IValue& held) {
+  if (held.isTensor() && held.toTensor().defined()) return "t" + elements(held.toTensor());
+  if (held.isList()) return sequence(held.toListRef());
+  if (held.isTuple()) return sequence(held.toTupleRef().elements());
   if (held.isDouble()) return "f" + std::to_string(std::bit_cast<std::int64_t>(held.toDouble()));
   if (held.isInt()) return "i" + std::to_string(held.toInt());
   if (held.isBool()) return held.toBool() ? "i1" : "i0";
@@ -49,7 +68,8 @@ class Description {
   void use(c10::ArrayRef<Value*> values) {
     for (const Value* value : values) {
       const bool fixed = value->node()->kind() == c10::prim::Constant;
-      word(fixed ? constant(value) : "%" + std::to_string(numbers_.at(value)));
+      word(fixed ? constant(torch::jit::toIValue(value).value_or(c10::IValue()))
+                 : "%" + std::to_string(numbers_.at(value)));
     }
   }
 
