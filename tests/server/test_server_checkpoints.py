@@ -54,6 +54,18 @@ def test_nor_is_a_buffer_saved_that_a_forward_pass_has_spoilt(processes, checkpo
     assert not checkpoint.exists()
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_sparse_buffer_is_saved(processes, checkpoint, layout):
+    model = nn.Linear(3, 3)
+    model.register_buffer("edges", torch.eye(3).to_sparse(layout=layout))
+    artifact = processes.save(so.SGD(model.parameters(), kernel="portable"), model=model, loss=nn.MSELoss())
+    with connect(processes.serve(artifact, "--checkpoint", checkpoint).address) as cluster:
+        cluster.push([torch.ones(3, 3), None])
+        cluster.checkpoint()
+    torch.testing.assert_close(jit.load(checkpoint).model.edges, model.edges, rtol=0, atol=0)
+
+
 @contextlib.contextmanager
 def stalled_disk(checkpoint):
     """Writers of a file take turns, so the server's waits for this one."""

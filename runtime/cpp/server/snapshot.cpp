@@ -9,16 +9,16 @@ namespace scriptoptim::server {
 namespace {
 
 // A copy of a module's objects and containers, whose tensors still view the module's memory. IValue::deepcopy
-// would allocate, and give each view of a storage one of its own.
+// would allocate, and give each view of a storage one of its own. Sparse tensors have no single storage, so
+// they are cloned if `clones_sparse`.
 class Outline {
  public:
-  explicit Outline(const torch::jit::Module& module) : root_(copy(module._ivalue())) {}
+  Outline(const torch::jit::Module& module, bool clones_sparse)
+      : clones_sparse_(clones_sparse), root_(copy(module._ivalue())) {}
 
   torch::jit::Module module() const { return root_.toModule(); }
   // The copy's tensors, by the storage that they view.
   const auto& views() const { return views_; }
-  // Those that have no single storage.
-  const std::vector<at::Tensor>& sparse() const { return sparse_; }
 
  private:
   c10::IValue copy(const c10::IValue& value) {
@@ -34,11 +34,13 @@ class Outline {
 
   c10::IValue copy_tensor(const at::Tensor& tensor) {
     if (!tensor.defined()) return tensor;
+    if (!tensor.has_storage())
+      return clones_sparse_ ? tensor.detach().clone().set_requires_grad(tensor.requires_grad()) : tensor;
     at::Tensor view(
         tensor.unsafeGetTensorImpl()->shallow_copy_and_detach(c10::VariableVersion(0),
                                                               /*allow_tensor_metadata_change=*/true));
     if (tensor.requires_grad()) view.set_requires_grad(true);
-    (tensor.has_storage() ? views_[tensor.storage().unsafeGetStorageImpl()] : sparse_).push_back(view);
+    views_[tensor.storage().unsafeGetStorageImpl()].push_back(view);
     return view;
   }
 
@@ -68,7 +70,7 @@ class Outline {
 
   std::unordered_map<const void*, c10::IValue> copies_;
   std::unordered_map<const c10::StorageImpl*, std::vector<at::Tensor>> views_;
-  std::vector<at::Tensor> sparse_;
+  const bool clones_sparse_;
   c10::IValue root_;
 };
 
@@ -95,7 +97,7 @@ void copy_bytes(const c10::StorageImpl& from, const c10::Storage& to) {
 }  // namespace
 
 std::vector<Snapshots::Wanted> Snapshots::missing(const torch::jit::Module& module) const {
-  const Outline outline(module);
+  const Outline outline(module, /*clones_sparse=*/false);
   std::multimap<size_t, c10::Storage> spare = buffers_;
   std::vector<Wanted> wanted;
   for (const auto& [source, tensors] : outline.views()) {
@@ -110,7 +112,7 @@ void Snapshots::reserve(const std::vector<Wanted>& buffers) {
 }
 
 torch::jit::Module Snapshots::take(const torch::jit::Module& module) {
-  const Outline outline(module);
+  const Outline outline(module, /*clones_sparse=*/true);
   std::multimap<size_t, c10::Storage> spare = std::exchange(buffers_, {});
   for (const auto& [source, tensors] : outline.views()) {
     c10::Storage buffer = extract_like(spare, *source);
@@ -119,7 +121,6 @@ torch::jit::Module Snapshots::take(const torch::jit::Module& module) {
     buffers_.emplace(source->nbytes(), buffer);
     for (const at::Tensor& tensor : tensors) tensor.unsafeGetTensorImpl()->set_storage_keep_dtype(buffer);
   }
-  for (const at::Tensor& tensor : outline.sparse()) tensor.set_data(tensor.detach().clone());
   return outline.module();
 }
 
