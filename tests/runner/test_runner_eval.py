@@ -118,3 +118,16 @@ def test_an_epoch_runs_the_model_once_for_each_batch(runner, tmp_path):
     arguments = command(runner, job, data, tmp_path / "out.pt", "--eval", data, "--batch-size", 10)
     one, two = (run([*arguments, "--epochs", epochs]).stdout.count("evaluating") for epochs in (1, 2))
     assert two - one == 5
+
+
+class EvenBatches(nn.Module):
+    def forward(self, x):
+        return x.view(2, -1, 16).flatten(0, 1)
+
+
+def test_drop_last_is_not_advised_for_held_out_data_which_it_does_not_apply_to(runner, tmp_path):
+    job, data = save_job(tmp_path / "job.pt", classifier(EvenBatches())), tmp_path / "data.pt"
+    flags = [save_data(data, examples(41)), tmp_path / "out.pt", "--batch-size", 10]
+    advice = "That is the last batch, of size 1; try another --batch-size"
+    assert f"{advice}, or --drop-last." in run(command(runner, job, *flags)).stderr
+    assert f"{advice}." in run(command(runner, job, *flags, "--drop-last", "--eval", data)).stderr

@@ -38,7 +38,7 @@ std::map<double, int64_t> extremes(const Dataset& data, size_t column) {
 
 }  // namespace
 
-void rehearse(const std::string& job_path, const Dataset& data, int64_t batch_size, bool drop_last,
+void rehearse(const std::string& job_path, const Dataset& data, int64_t batch_size, ShortBatch last,
               const std::function<void(std::span<const int64_t> rows)>& run) {
   const auto attempt = [&](const std::vector<int64_t>& rows, const std::string& circumstance) {
     try {
@@ -65,9 +65,10 @@ void rehearse(const std::string& job_path, const Dataset& data, int64_t batch_si
     }
   }
 
-  if (const int64_t rest = data.rows() % size; rest != 0 && !drop_last) {
-    attempt(row_range(0, rest), c10::str("That is the last batch, of size ", rest,
-                                         "; try another --batch-size, or --drop-last."));
+  if (const int64_t rest = data.rows() % size; rest != 0 && last != ShortBatch::Dropped) {
+    attempt(row_range(0, rest),
+            c10::str("That is the last batch, of size ", rest, "; try another --batch-size",
+                     last == ShortBatch::Droppable ? ", or --drop-last." : "."));
   }
 }
 

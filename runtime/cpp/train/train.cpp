@@ -101,7 +101,7 @@ void prepare_evaluation(Optimizer& job, std::optional<Dataset>& held_out, const 
   if (held_out) {
     fit_for_evaluation(job, *held_out, batch_size);
     Evaluator evaluator(job);
-    rehearse(path, *held_out, batch_size, /*drop_last=*/false,
+    rehearse(path, *held_out, batch_size, ShortBatch::Needed,
              [&](std::span<const int64_t> rows) { evaluator.add(*held_out, rows); });
   }
   if (watched_by(job) == Watched::Accuracy && !(held_out && classifies(job, *held_out, batch_size)))
@@ -139,7 +139,8 @@ int train_with(Team& team, const Flags& flags, Plan plan, Position position) {
   fit_for_training(job, data, largest_share);
   if (position.steps_done == 0) {
     const DryRun dry_run(job.module(), DryRun::Mode::Training);
-    rehearse(flags.file(), data, position.batch_size, position.drop_last, [&](std::span<const int64_t> rows) {
+    const ShortBatch last = position.drop_last ? ShortBatch::Dropped : ShortBatch::Droppable;
+    rehearse(flags.file(), data, position.batch_size, last, [&](std::span<const int64_t> rows) {
       if (const auto own = team.share(rows); !own.empty()) loss_of(job, data.batch(own));
     });
   } else if (leads) {
