@@ -44,8 +44,9 @@ inline at::Tensor tensor(const DLTensor& view) {
 
 // NULL gives an undefined tensor.
 inline std::vector<at::Tensor> tensors(const DLTensor* const* views, size_t count, const char* what) {
+  if (count != 0 && !views) throw Error(c10::str("the array of ", what, "s is NULL"));
   std::vector<at::Tensor> all;
-  for (const DLTensor* view : array(views, count, c10::str("the array of ", what, "s"))) {
+  for (const DLTensor* view : std::span(views, count)) {
     try {
       all.push_back(view ? tensor(*view) : at::Tensor());
     } catch (const std::exception& error) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "embed/gradients.h"
 #include "job/inference.h"
 #include "job/label_watch.h"
 
@@ -77,11 +78,7 @@ void PartSum::add_gradients(const c10::IValue& grads, double weight) {
   scale_ = parts_++ == 0 ? weight : 1;
 }
 
-c10::IValue PartSum::grads() const {
-  c10::impl::GenericList list(c10::OptionalType::ofTensor());
-  for (const at::Tensor& grad : grads_) list.push_back(grad.defined() ? c10::IValue(grad) : c10::IValue());
-  return list;
-}
+c10::IValue PartSum::grads() const { return optional_tensors(grads_); }
 
 LossAndGradients PartSum::whole() && {
   const at::NoGradGuard no_grad;

@@ -118,6 +118,8 @@ class Stepper : public torch::CustomClassHolder {
     proof_.refresh(store);
     if (!gpu_.plan.is_wanted()) return -1;
     proof_.finish(grads, safe_, rest_);
+    // A plan would launch kernels to find the rows of a sparse gradient, and `apply` find them again.
+    if (std::ranges::any_of(safe_, [&](std::size_t i) { return bool(proof_.items[i].sparse); })) return -1;
     gpu_.plan.make(grads, safe_, rest_, request.counts_on_device);
     if (safe_.empty() || !rest_.empty() || !gpu_.can_step_alone(safe_.size(), request)) return -1;
     if (!request.counts_on_device) {

@@ -16,6 +16,16 @@ constexpr int kMaxOptions = 64;
 constexpr int pass_width(bool coded) { return coded ? kBlock : 4; }
 constexpr int kPassRounds = 4;
 
+// Each takes up to `each` elements of one row.
+constexpr Index threads_for(Index count, Index width, Index each) {
+  return count / width * divided_up(width, each);
+}
+
+// The host launches so many, and the device folds so many partial results.
+constexpr Index pass_blocks(Index count, Index width, Index each) {
+  return divided_up(threads_for(count, width, each), kThreads * kPassRounds);
+}
+
 // Into so many parts the terms of an array's element are split, each for a thread.
 constexpr Index parts_for(Index terms) { return terms > 65536 ? 1024 : divided_up(terms, 64); }
 

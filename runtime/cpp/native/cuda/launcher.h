@@ -9,11 +9,6 @@
 
 namespace scriptoptim::native::cuda {
 
-// Each takes up to `each` elements of one row.
-constexpr Index threads_for(Index count, Index width, Index each) {
-  return count / width * divided_up(width, each);
-}
-
 // The width of the rows that threads must keep to, or 0 without codes. Whole blocks need no rows.
 inline Index code_width(const Streams& streams, Index count) {
   const Index width = streams.compact ? streams.compact->width : 0;

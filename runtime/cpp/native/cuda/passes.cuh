@@ -87,7 +87,7 @@ constexpr int kWidthOf = pass_width(any_coded(Part::kEverRead | Part::kEverWritt
 
 template <class Part>
 SCRIPTOPTIM_INLINE Index blocks_of(const Site& site, Index count) {
-  return divided_up(count / site.width * divided_up(site.width, kWidthOf<Part>), kThreads * kPassRounds);
+  return pass_blocks(count, site.width, kWidthOf<Part>);
 }
 
 // Writes streams, fills arrays, and leaves each block's part of the reductions to one number.

@@ -77,12 +77,12 @@ class Runner {
     clear();
   }
 
-  // Whether the plan has all of `count` parameters, dense and on one device, which can also read the request.
+  // Whether the plan has all of `count` parameters on one device, which can also read the request.
   bool can_step_alone(std::size_t count, const Request& request) {
     const Task& first = plan.tasks.front();
     const auto fits = [&](const Task& task) {
       const Group& group = proof_.store.groups[proof_.store.slots[task.index].group];
-      return task.device == first.device && !proof_.items[task.index].sparse && group.complete;
+      return task.device == first.device && group.complete;
     };
     if (plan.tasks.size() != count || !std::all_of(plan.tasks.begin(), plan.tasks.end(), fits)) return false;
     if (request.counts_on_device) {

@@ -111,8 +111,7 @@ class Staged {
     found.site.width = found.site.rows ? found.count / task.rows.numel()
                        : coded         ? code_width(streams, found.count)
                                        : found.count;
-    found.blocks =
-        divided_up(threads_for(found.count, found.site.width, pass_width(coded)), kThreads * kPassRounds);
+    found.blocks = pass_blocks(found.count, found.site.width, pass_width(coded));
     return found;
   }
 
