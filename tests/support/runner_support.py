@@ -10,7 +10,6 @@ import subprocess
 import warnings
 
 import torch
-from safetensors.torch import save_file
 from torch import nn
 
 import scriptoptim as so
@@ -86,6 +85,8 @@ def report(runner, *arguments, **options):
 
 def save_shards(folder, columns, sizes):
     """Cuts named columns into safetensors files with these numbers of rows."""
+    from safetensors.torch import save_file  # tools/gpu runs without it.
+
     folder.mkdir()
     for index, parts in enumerate(zip(*(tensor.split(sizes) for tensor in columns.values()), strict=True)):
         shard = {name: part.contiguous() for name, part in zip(columns, parts, strict=True)}
