@@ -48,9 +48,7 @@ def small(kernel="portable", **options):
 def test_steps_where_scriptoptim_cannot_be_imported(tmp_path):
     twins = Twins("AdamW", [torch.randn(4) for _ in range(5)], "native", lr=0.1)
     twins.run()
-    jit.save(
-        twins.ours.module, str(tmp_path / "opt.pt")
-    )  # PortableKernel saving, with the native kernel attached.
+    jit.save(twins.ours.module, str(tmp_path / "opt.pt"))  # Stock saving, with the native kernel attached.
     model, loss = torch.nn.Linear(3, 2), torch.nn.MSELoss()
     opt = so.Adam(model.parameters(), lr=0.1, kernel="native")
     so.save(opt, tmp_path / "job.pt", model=model, loss=loss)

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 from notebook import define
-from reference import assert_same, build, sparse_gradient
-from targets import assert_stepped
+from reference import assert_same, sparse_gradient
+from targets import assert_same_on_any_threads, assert_stepped
 
 # Small enough to stay wide; one row of scales; rows that end in a short block; and several threads' shares.
 SHAPES = [(33,), (4099,), (1000, 5), (200, 27), (8, 1030), (100, 16, 3, 3), (301, 203)]
@@ -78,15 +78,4 @@ def test_elements_are_counted_in_the_order_of_memory(target):
 @pytest.mark.parametrize("name", ["AdamW", "LAMB"])
 def test_the_bits_do_not_depend_on_the_number_of_threads(name):
     starts = [torch.randn(shape, dtype=torch.bfloat16) for shape in [*SHAPES, (3001, 37)]]
-    results, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append([start.clone() for start in starts])
-            opt = build(name, results[-1], kernel="native", state_dtype="8bit", stochastic_rounding=True)
-            for _ in range(3):
-                opt.step(grads=starts)
-            assert_stepped(opt, "native", len(starts))
-    finally:
-        torch.set_num_threads(before)
-    assert_same(results[1:], [results[0]] * 2)
+    assert_same_on_any_threads(name, starts, state_dtype="8bit", stochastic_rounding=True)

@@ -5,8 +5,8 @@ import math
 import pytest
 import torch
 from notebook import define
-from reference import Twins, assert_close, assert_same, build, cases, described, sparse_gradient
-from targets import assert_stepped
+from reference import Twins, assert_close, assert_same, cases, described, sparse_gradient
+from targets import assert_same_on_any_threads, assert_stepped
 from torch import Tensor
 
 import scriptoptim as so
@@ -128,7 +128,6 @@ RULES = {
 }
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", RULES)
 def test_reductions(name, target):
     lines, init, shapes = RULES[name]
@@ -220,18 +219,7 @@ def test_a_maximum_is_nan_if_any_term_is(target):
 @pytest.mark.parametrize("name", ["LAMB", "Adafactor", "Prodigy"])
 def test_the_bits_do_not_depend_on_the_number_of_threads(name):
     starts = [torch.randn(shape) for shape in [*SHAPES, (700, 999)]]
-    results, before = [], torch.get_num_threads()
-    try:
-        for threads in (1, 2, 5):
-            torch.set_num_threads(threads)
-            results.append([start.clone() for start in starts])
-            opt = build(name, results[-1], kernel="native")
-            for _ in range(3):
-                opt.step(grads=starts)
-            assert_stepped(opt, "native", len(starts))
-    finally:
-        torch.set_num_threads(before)
-    assert_same(results[1:], [results[0]] * 2)
+    assert_same_on_any_threads(name, starts)
 
 
 def test_a_long_sum_keeps_its_precision():

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 import torch
-from reference import KERNELS, assert_close, assert_same, described, reloaded, sparse_gradient
+from reference import KERNELS, assert_close, assert_same, described, params_of, reloaded, sparse_gradient
 from torch import nn
 from torch.optim import lr_scheduler
 
@@ -33,10 +33,6 @@ def parts(kind, params, **common):
 
 def combined(params=None, kernel="portable", **settings):
     return so.combine(parts(so, params or tensors(), kernel=kernel), **settings)
-
-
-def params_of(opt):
-    return [param for group in opt.param_groups for param in group["params"]]
 
 
 def step_torchs(theirs, grads, limit=None):

@@ -8,7 +8,17 @@ import pickle
 import pytest
 import torch
 from narrow import KERNELS, expanded, state_bytes
-from reference import RULES, assert_ran, assert_same, build, cases, gradient, reloaded, sparse_gradient
+from reference import (
+    RULES,
+    assert_ran,
+    assert_same,
+    build,
+    cases,
+    gradient,
+    params_of,
+    reloaded,
+    sparse_gradient,
+)
 
 import scriptoptim as so
 
@@ -21,10 +31,6 @@ FORMATS = [None, torch.float32, BF16, "8bit"]
 def weights(dtype=BF16):
     torch.manual_seed(1)
     return [torch.randn(shape).to(dtype) for shape in [(100, 50), (7, 3)]]
-
-
-def params_of(opt):
-    return [param for group in opt.param_groups for param in group["params"]]
 
 
 def fit(opt, steps):
@@ -40,7 +46,6 @@ def through_a_file(state_dict):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 
 
-@pytest.mark.sampled
 @kernels
 @pytest.mark.parametrize(
     ("name", "options"),

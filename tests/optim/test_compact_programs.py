@@ -10,16 +10,12 @@ import random
 import pytest
 import torch
 from narrow import KERNELS
-from reference import LONG, assert_same, build
+from reference import LONG, assert_same, build, params_of
 
 PROGRAMS, LENGTH = 100 if LONG else 2, 40
 RULES = {"SGD": {"momentum": 0.25, "dampening": 0.5}, "Adam": {}, "RMSprop": {"alpha": 0.9}}
 SWITCHES = {"SGD": "momentum", "Adam": "amsgrad", "RMSprop": "momentum"}
 FORMATS = [None, torch.float32, torch.bfloat16, "8bit", "8bit"]
-
-
-def listed(opt):
-    return [param for group in opt.param_groups for param in group["params"]]
 
 
 def values(draw, shape, dtype):
@@ -38,7 +34,7 @@ def new_group(name, draw):
 
 
 def step(opt, draw, everyone=False):
-    grads = [values(draw, param.shape, param.dtype) for param in listed(opt)]
+    grads = [values(draw, param.shape, param.dtype) for param in params_of(opt)]
     opt.step(grads=[grad if everyone or draw.random() < 0.9 else None for grad in grads])
 
 
@@ -61,7 +57,7 @@ def shuffle(opt, draw):
 
 
 def forget(opt, draw):
-    opt.state.pop(draw.choice(listed(opt)), None)
+    opt.state.pop(draw.choice(params_of(opt)), None)
 
 
 def load_into_a_new_one(opt):
@@ -102,7 +98,7 @@ def run(name, kernel, seed, log):
         else:
             for opt in calm, busy:
                 action(opt, random.Random(numbers))
-        assert_same(listed(busy), listed(calm))
+        assert_same(params_of(busy), params_of(calm))
     assert_same(busy.state_dict()["state"], calm.state_dict()["state"])
 
 

@@ -18,6 +18,7 @@ from reference import (
     assert_close,
     assert_ran,
     exact_scalars,
+    params_of,
     reloaded,
 )
 
@@ -28,10 +29,6 @@ RULES = {
     "NAdam": {},
 }
 EDITS, EVENTS = [], []
-
-
-def listed(opt):
-    return [param for group in opt.param_groups for param in group["params"]]
 
 
 def values(draw, shape):
@@ -47,7 +44,7 @@ def moments(entry):
 
 
 def alike(opt, param, draw):
-    return draw.choice([other for other in listed(opt) if other.shape == param.shape])
+    return draw.choice([other for other in params_of(opt) if other.shape == param.shape])
 
 
 # An edit is made to both optimizers, with equal random numbers.
@@ -174,7 +171,7 @@ def keep_a_note(opt, param, draw):
 
 @edit
 def write_through_a_state_dict(opt, param, draw):
-    entry = opt.state_dict()["state"].get([other is param for other in listed(opt)].index(True), {})
+    entry = opt.state_dict()["state"].get([other is param for other in params_of(opt)].index(True), {})
     for key in sorted(entry.keys() & {"step", *moments(entry)}):
         entry[key].data = entry[key] * 2
 
@@ -271,11 +268,11 @@ def run(name, kernel, seed, log):
         if action in EDITS:
             index, numbers = draw.randrange(len(twins.params)), draw.getrandbits(32)
             for opt in (twins.ours, twins.theirs):
-                action(opt, listed(opt)[index], random.Random(numbers))
+                action(opt, params_of(opt)[index], random.Random(numbers))
             twins.ever_tied |= action in (tie_parameters, tie_state)
         else:
             action(twins, draw)
-        twins.params, twins.copies = listed(twins.ours), listed(twins.theirs)
+        twins.params, twins.copies = params_of(twins.ours), params_of(twins.theirs)
         assert_close(
             *(torch.cat([param.flatten() for param in params]) for params in (twins.params, twins.copies))
         )

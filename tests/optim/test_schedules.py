@@ -11,7 +11,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from reference import assert_ran
+from reference import assert_ran, params_of
 from schedule_cases import CASES, TorchSchedulers, typed
 from torch.optim import lr_scheduler
 
@@ -27,10 +27,6 @@ def groups(**extra):
         {"params": [torch.ones(3, dtype=torch.float64, requires_grad=True)], "lr": lr, **extra}
         for lr in (0.1, 0.03)
     ]
-
-
-def params_of(opt):
-    return [param for group in opt.param_groups for param in group["params"]]
 
 
 def step(opt):

@@ -149,6 +149,10 @@ def cases(name):
     return [{}, *OPTIONS.get(name, [])]
 
 
+def params_of(opt):
+    return [param for group in opt.param_groups for param in group["params"]]
+
+
 def kernels_of(name):
     return ["portable"] if name in PORTABLE_ONLY else KERNELS
 

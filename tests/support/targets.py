@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from reference import described, needs_a_gpu
+from reference import assert_same, build, described, needs_a_gpu
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from scriptoptim._native import cpu, kernels, toolchain
@@ -35,6 +35,21 @@ def assert_stepped(source, kernel, count):
     """That the last step was of `count` parameters, all on this kernel."""
     found = described(getattr(source, "module", source))["last_step"]
     assert found == {"native": 0, "portable": 0, kernel: count}
+
+
+def assert_same_on_any_threads(name, starts, **options):
+    results, before = [], torch.get_num_threads()
+    try:
+        for threads in (1, 2, 5):
+            torch.set_num_threads(threads)
+            results.append([start.clone() for start in starts])
+            opt = build(name, results[-1], kernel="native", **options)
+            for _ in range(3):
+                opt.step(grads=starts)
+            assert_stepped(opt, "native", len(starts))
+    finally:
+        torch.set_num_threads(before)
+    assert_same(results[1:], [results[0]] * 2)
 
 
 def rendered(opt):
