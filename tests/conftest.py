@@ -1,4 +1,3 @@
-import collections
 import gc
 import os
 
@@ -8,15 +7,24 @@ import pytest
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    """Leaves out what this machine cannot run, and what is marked slow unless it is asked for."""
+    import standin
+    import torch
     from reference import LONG
 
-    seen = collections.Counter()
-    for item in items:
-        if item.get_closest_marker("sampled") and not item.get_closest_marker("gpu") and not LONG:
-            if seen[item.function] % 3:
-                item.add_marker(pytest.mark.skip(reason="set SCRIPTOPTIM_LONG_TESTS for every case"))
-            seen[item.function] += 1
+    has_real_gpu = torch.cuda.is_available() and not standin.is_wanted()
+
+    def runs(item):
+        marks = {mark.name for mark in item.iter_markers()}
+        if not marks & {"gpu", "real_gpu", "stand_in"}:
+            return not standin.is_wanted() and (LONG or "slow" not in marks)
+        if has_real_gpu:
+            return "stand_in" not in marks
+        return standin.is_wanted() and "real_gpu" not in marks and (LONG or "slow" not in marks)
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
 
 
 def pytest_collection_finish():

@@ -7,7 +7,7 @@ from scriptoptim._native.render import Rendered
 
 _HEADERS = ("abi.h", "extents.h", "cuda/launch.h", "cuda/scalar.cuh", "functions.h", "rounding.h")
 _KERNELS = tuple(
-    f"cuda/{name}.cuh" for name in ("formats", "blocks", "registers", "update", "passes", "measure")
+    f"cuda/{name}.cuh" for name in ("formats", "blocks", "registers", "update", "points", "passes", "measure")
 )
 
 

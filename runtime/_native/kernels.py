@@ -17,14 +17,12 @@ from scriptoptim._native.forms import forms_of
 from scriptoptim._native.render import render
 from scriptoptim.scripted.jit import ScriptModule
 
-__all__ = ["attach", "build_kernel", "build_library", "last_step", "requested", "serves_gpus"]
+__all__ = ["attach", "build_kernel", "build_library", "last_step", "requested"]
 
 _log = logging.getLogger("scriptoptim")
 
 # `Gpu`, of cpp/native/native.h.
-_PORTABLE, _IF_POSSIBLE, _REQUIRED = range(3)
-# Until the CUDA kernel has passed on a real GPU, only those who ask for it get it. As in native.h.
-_GPU_UNLESS_ASKED = _PORTABLE
+_IF_POSSIBLE, _REQUIRED = range(2)
 
 # The latest, by the cache's folder and the engine's type, which the engines of one optimizer class share.
 _found: collections.deque[tuple[Path, torch.Type, Path]] = collections.deque(maxlen=32)
@@ -41,20 +39,15 @@ def requested(kernel: str) -> str:
     return kernel
 
 
-def serves_gpus(kernel: str) -> bool:
-    """Whether a native kernel that was attached for this argument steps CUDA parameters too."""
-    return _GPU_UNLESS_ASKED != _PORTABLE or requested(kernel) == "native"
-
-
-def _check_devices(params: list[torch.Tensor], gpu: int) -> None:
+def _check_devices(params: list[torch.Tensor]) -> None:
     if not params or any(param.is_cpu for param in params):
         return
     if not any(param.is_cuda for param in params):
         raise NoKernel(
             f"the native kernel runs on the CPU and CUDA, and the parameters are on {params[0].device}"
         )
-    if gpu == _PORTABLE:
-        raise NoKernel("the CUDA kernel has not yet been tested on a GPU, so only kernel='native' chooses it")
+    if torch.version.hip:
+        raise NoKernel("the native kernel is for NVIDIA's GPUs, and this torch is built for ROCm")
 
 
 def _kernel_for(engine: ScriptModule) -> Path:
@@ -82,7 +75,7 @@ def _tell_gaps(engine: ScriptModule, params: list[torch.Tensor]) -> None:
 
 
 def _attach(engine: ScriptModule, params: list[torch.Tensor], gpu: int) -> None:
-    _check_devices(params, gpu)
+    _check_devices(params)
     path = _kernel_for(engine)  # This loads the library.
     torch.ops.scriptoptim.attach(engine._c, str(path), gpu)
 
@@ -93,7 +86,7 @@ def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announ
     if kernel == "portable":
         return False
     try:
-        _attach(engine, params, _REQUIRED if kernel == "native" else _GPU_UNLESS_ASKED)
+        _attach(engine, params, _REQUIRED if kernel == "native" else _IF_POSSIBLE)
     except BuildError as error:
         if kernel == "native":
             raise BuildError(f"the native kernel cannot be had: {error}") from None

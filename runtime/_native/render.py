@@ -63,7 +63,8 @@ struct Elements<@, {index}> {{
   static constexpr int kCoefficients = {coefficients};
   static constexpr unsigned kAlwaysRead = {always_read:#b}, kEverRead = {ever_read:#b};
   static constexpr unsigned kAlwaysWritten = {always_written:#b}, kEverWritten = {ever_written:#b};
-  static constexpr bool kFoldsToNumbers = {to_numbers}, kFoldsToArrays = {to_arrays};
+  static constexpr Axes kAxes = {axes};
+  static constexpr Operand kOperands[kMaxOperands] = {operands};
 
   template <class V>
   static SCRIPTOPTIM_INLINE void update(V* x, const V* c, Word branches) {{
@@ -299,8 +300,8 @@ class _Form:
             ever_read=self.read_by(each),
             always_written=self.written_by(each, lambda stream: _is(stream.written, True)),
             ever_written=self.written_by(each),
-            to_numbers=_literal(any(node.op in REDUCTIONS and not node.axes for node in each.outputs)),
-            to_arrays=_literal(any(node.op in REDUCTIONS and node.axes for node in each.outputs)),
+            axes=self.bits(each.axes),
+            operands=self.operands(each),
             body="\n    ".join(lines),
         )
 
@@ -316,14 +317,16 @@ class _Form:
         place = self.facts[node] if node in self.facts else self.stages.arrays.index(node)
         return _braced([place, self.bits(node.axes), fold])
 
+    def operands(self, each: Pass) -> str:
+        return _braced(
+            [self.operand(n, False) for n in each.inputs] + [self.operand(n, True) for n in each.outputs]
+        )
+
     def table(self) -> str:
         def of_pass(index: int, each: Pass) -> str:
-            operands = [self.operand(n, False) for n in each.inputs] + [
-                self.operand(n, True) for n in each.outputs
-            ]
             facts = [each.stage, self.bits(each.axes), self.read_by(each), self.written_by(each)]
             maps = f"cpu::map<Elements<@, {index}>, Floats>, cpu::map<Elements<@, {index}>, Doubles>"
-            return _braced([*facts, len(each.inputs), len(each.outputs), _braced(operands), maps])
+            return _braced([*facts, len(each.inputs), len(each.outputs), self.operands(each), maps])
 
         stages, program = self.stages, self.program
         gathers = [

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scriptoptim._native import kernels
 from scriptoptim._optim.mirror import Mirror
 from scriptoptim._optim.options import Group
 from scriptoptim.scripted.step.capturable import refuse_capture
@@ -21,7 +20,7 @@ def is_on_gpu(value: Any) -> bool:
 
 
 def _obstacle(mirror: Mirror, groups: list[Group]) -> str | None:
-    if not (mirror.states.native and kernels.serves_gpus(mirror.groups.settings.kernel)):
+    if not mirror.states.native:
         return "the portable kernel keeps its counts on the host: pass kernel='native' and capturable=True"
     if not all(group.get("capturable") for group in groups):
         return "its counts are on the host: pass capturable=True"

@@ -1,15 +1,23 @@
 // Links the real NVRTC, as torch's own small library does, and has the driver's entry points as stubs. So the
 // library's `Driver::compile` runs where there is no GPU.
-#include <iostream>
-
 #include "native/cuda/driver.h"
 
-extern "C" int compile(const char* self, const char* source, const char* architecture) try {
-  const std::string cubin = scriptoptim::native::cuda::Driver(self).compile(source, architecture);
-  return cubin.starts_with("\177ELF") ? 0 : 1;
-} catch (const std::exception& error) {
-  std::cerr << error.what() << std::endl;
-  return 1;
+// Says what came of it.
+extern "C" const char* compile(const char* source, int capability) {
+  static std::string outcome;
+  try {
+    const scriptoptim::native::cuda::Driver driver;
+    const std::string architecture = driver.architecture_for(capability);
+    const std::string binary = driver.compile(source, architecture);
+    const bool is_ptx = binary.find(".visible .entry") != binary.npos;
+    outcome = (binary.starts_with("\177ELF") ? "a cubin for "
+               : is_ptx                      ? "PTX for "
+                                             : "nothing for ") +
+              architecture;
+  } catch (const std::exception& error) {
+    outcome = error.what();
+  }
+  return outcome.c_str();
 }
 
 extern "C" {

@@ -46,7 +46,6 @@ def assert_same_bits(rule, starts, gradient, **options):
     assert_same(*results)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -287,7 +287,8 @@ struct Elements<0, 0> {
   static constexpr int kCoefficients = 4;
   static constexpr unsigned kAlwaysRead = 0b11, kEverRead = 0b1011;
   static constexpr unsigned kAlwaysWritten = 0b1, kEverWritten = 0b1001;
-  static constexpr bool kFoldsToNumbers = false, kFoldsToArrays = false;
+  static constexpr Axes kAxes = 4;
+  static constexpr Operand kOperands[kMaxOperands] = {};
 
   template <class V>
   static SCRIPTOPTIM_INLINE void update(V* x, const V* c, Word branches) {

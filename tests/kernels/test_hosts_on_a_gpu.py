@@ -3,10 +3,11 @@
 import warnings
 
 import pytest
+import standin
 import torch
 import torch.distributed.autograd as dist_autograd
 from rank_pool import RankPool
-from reference import described, needs_a_gpu
+from reference import described
 from runner_support import classifier, examples, python_loop, save_data, save_job, train, weights
 from torch.distributed import rpc
 
@@ -14,9 +15,17 @@ import scriptoptim as so
 from scriptoptim._native import toolchain
 from scriptoptim.distributed import DistributedOptimizer, broadcast_coalesced, connect
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture
-def compiled(gpu, tmp_path, monkeypatch):
+def for_cpp():
+    """What a program in C++ needs in its environment."""
+    return standin.environment() if standin.is_wanted() else {}
+
+
+@pytest.fixture
+def compiled(tmp_path, monkeypatch):
     """Says whether any process has compiled a CUDA kernel, in a cache that began with none."""
     shared = toolchain.cache_dir()
     for kind in (so.Adam, so.SGD):
@@ -29,30 +38,40 @@ def compiled(gpu, tmp_path, monkeypatch):
     return lambda: any(folder.glob("*.cubin"))
 
 
-def test_the_runner(gpu, runner, tmp_path):
+def test_the_runner(for_cpp, runner, tmp_path):
     model, data = classifier(), examples()
     job = save_job(tmp_path / "job.pt", model, native=True, max_grad_norm=1e3)
-    flags = ["--batch-size", 10, "--no-shuffle", "--device", gpu.device, "--kernel", "native"]
+    flags = ["--batch-size", 10, "--no-shuffle", "--device", "cuda"]
     arguments = runner, job, save_data(tmp_path / "data.pt", data), tmp_path / "out.pt", *flags
-    assert train(*arguments, env=gpu.environment)[-1]["last_step"] == {"native": 4, "portable": 0}
+    assert train(*arguments, env=for_cpp)[-1]["last_step"] == {"native": 4, "portable": 0}
     python_loop(model, torch.optim.Adam(model.parameters(), lr=0.01), data, 1, 10)
     torch.testing.assert_close(weights(tmp_path / "out.pt"), dict(model.state_dict()), check_device=False)
 
 
-def test_the_runner_uses_the_driver_and_says_when_it_fails(emulated, runner, tmp_path):
-    job, data = (
-        save_job(tmp_path / "job.pt", classifier(), native=True),
+@pytest.mark.stand_in
+def test_the_runner_says_when_the_driver_fails(for_cpp, runner, tmp_path):
+    job = save_job(tmp_path / "job.pt", classifier(), native=True)
+    arguments = (
+        runner,
+        job,
         save_data(tmp_path / "data.pt", examples()),
+        tmp_path / "out.pt",
+        "--device",
+        "cuda",
     )
-    arguments = runner, job, data, tmp_path / "out.pt"
-    assert train(*arguments, env=emulated.environment)[-1]["last_step"] == {"native": 0, "portable": 4}
-    with pytest.raises(AssertionError, match=r"the CUDA kernel cannot be had: .* failed with code"):
-        train(*arguments, "--kernel", "native", env=emulated.environment | {"EMULATED_DRIVER_FAILS": "1"})
+    failing = for_cpp | {"STAND_IN_DRIVER_FAILS": "1"}
+    assert train(*arguments, env=failing)[-1]["last_step"] == {"native": 0, "portable": 4}
+    with pytest.raises(
+        AssertionError, match=r"the CUDA kernel cannot be had: cuInit failed: .* refuses \(code 1\)"
+    ):
+        train(*arguments, "--kernel", "native", env=failing)
 
 
-def test_the_server(gpu, processes):
-    artifact = processes.save(so.SGD([torch.zeros(3000), torch.zeros(5)], lr=0.5, kernel="portable"))
-    with connect(processes.serve(artifact, "--device", gpu.device, kernel="native").address) as server:
+def test_the_server(for_cpp, processes, monkeypatch):
+    artifact = processes.save(so.SGD([torch.zeros(3000), torch.zeros(5)], lr=0.5, kernel="native"))
+    for name, value in for_cpp.items():
+        monkeypatch.setenv(name, value)
+    with connect(processes.serve(artifact, "--device", "cuda", kernel="auto").address) as server:
         for _ in range(3):
             server.push([torch.ones(3000), torch.ones(5)])
         assert server[0].describe()["last_step"] == {"native": 2, "portable": 0}
@@ -65,7 +84,7 @@ def under_fsdp(rank, device):
 
     model, copy = classifier().to(device), classifier().to(device)
     fully_shard(model, mesh=init_device_mesh(device, (1,)))
-    ours = so.Adam(model.parameters(), lr=0.01, kernel="native")
+    ours = so.Adam(model.parameters(), lr=0.01)
     data = [tensor.to(device) for tensor in examples()]
     python_loop(model, ours, data, 1, 10)
     python_loop(copy, torch.optim.Adam(copy.parameters(), lr=0.01), data, 1, 10)
@@ -80,7 +99,7 @@ def as_an_owner(rank, device, folder):
         rpc.init_rpc("owner", rank=0, world_size=1, rpc_backend_options=options)
     try:
         param = torch.zeros(3000, device=device, requires_grad=True)
-        opt = DistributedOptimizer(so.SGD, [rpc.RRef(param)], lr=0.5, kernel="native")
+        opt = DistributedOptimizer(so.SGD, [rpc.RRef(param)], lr=0.5)
         for _ in range(3):
             with dist_autograd.context() as context:
                 dist_autograd.backward(context, [param.sum()])
@@ -90,14 +109,14 @@ def as_an_owner(rank, device, folder):
         rpc.shutdown(graceful=False)
 
 
-@pytest.mark.parametrize("host", ["fsdp", "rpc"])
-def test_python_hosts(gpu, compiled, host, tmp_path):
+@pytest.mark.parametrize("host", [pytest.param("fsdp", marks=pytest.mark.real_gpu), "rpc"])
+def test_python_hosts(compiled, host, tmp_path):
     pool = RankPool()  # Its processes must start with this test's environment.
     try:
         if host == "fsdp":
-            pool.run(under_fsdp, gpu.device, size=1, backend="nccl" if gpu.device == "cuda" else "gloo")
+            pool.run(under_fsdp, "cuda", size=1, backend="nccl")
         else:
-            pool.run(as_an_owner, gpu.device, tmp_path, size=1)
+            pool.run(as_an_owner, "cuda", tmp_path, size=1)
     finally:
         pool.close()
     assert compiled()
@@ -126,15 +145,13 @@ def trial_on_one_gpu(rank):
     assert list(study.trials[0].params) == ["x"]
 
 
-@needs_a_gpu
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(("backend", "size"), [("gloo", 2), ("nccl", 1)])
 def test_broadcast(ranks, backend, size):
     ranks.run(broadcast_on_one_gpu, size=size, backend=backend)
 
 
-@needs_a_gpu
-@pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_a_trial_in_an_nccl_world_of_one(ranks):
     pytest.importorskip("optuna")
     ranks.run(trial_on_one_gpu, size=1, backend="nccl")

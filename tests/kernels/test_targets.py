@@ -1,12 +1,14 @@
-"""The contract's main cases on each instruction set of this CPU, and on a GPU, real or emulated."""
+"""The contract's main cases on each instruction set of this CPU, and on a GPU."""
+
+import itertools
 
 import pytest
 import torch
 from notebook import all_functions
 from reference import (
     LONG,
-    PORTABLE_ONLY,
-    RULES,
+    NATIVE,
+    VARIED,
     Twins,
     assert_close,
     assert_same,
@@ -16,17 +18,13 @@ from reference import (
     reloaded,
     sparse_gradient,
 )
-from targets import assert_stepped, rendered
+from targets import TARGETS, assert_stepped, rendered
 
 import scriptoptim as so
 from scriptoptim._native import cpu, toolchain
 
-NATIVE = [name for name in RULES if name not in PORTABLE_ONLY]
-# Between them they use each of the kernels' loops. Unless LONG, the slower targets run only these.
-VARIED = ["Adam", "Adagrad", "SparseAdam", "Rprop", "LAMB", "Adafactor", "Prodigy", "RowWiseAdagrad"]
 # Around a register, a GPU's block, and the length from which a CPU walks two halves at once.
-SIZES = [1, 3, 15, 16, 17, 67, 2047, 2048, 2049, 5003, 40_001]
-SLOWER = [*cpu.usable_sets()[1:], "emulated"]
+SIZES = [1, 3, 15, 16, 17, 67, 2047, 2048, 2049, 4096, 5003, 40_001]
 HALVES = [torch.bfloat16, torch.float16]
 
 
@@ -43,10 +41,15 @@ def run(twins, steps=3):
     twins.check()
 
 
-@pytest.mark.parametrize("name", NATIVE)
-def test_every_rule_before_and_after_save_and_load(name, target, request):
-    if request.node.callspec.params["target"] in SLOWER and name not in VARIED and not LONG:
-        pytest.skip("set SCRIPTOPTIM_LONG_TESTS")
+def rules_on_targets():
+    """The widest instruction set runs every rule."""
+    for target, name in itertools.product(TARGETS, NATIVE):
+        is_slow = name not in VARIED and target.values[0] != cpu.usable_sets()[0]
+        yield pytest.param(name, *target.values, marks=[*target.marks, *[pytest.mark.slow] * is_slow])
+
+
+@pytest.mark.parametrize(("name", "target"), list(rules_on_targets()), indirect=["target"])
+def test_every_rule_before_and_after_save_and_load(name, target):
     groups = [{"params": views(SIZES, torch.float32, target)[0], **case} for case in cases(name)]
     if name == "Adagrad":  # torch ignores a group's own first value.
         del groups[-1]["initial_accumulator_value"]

@@ -7,20 +7,21 @@ import torch
 from reference import (
     DEVICES,
     HINTS,
-    PORTABLE_ONLY,
+    NATIVE,
     RULES,
     TORCHS,
+    VARIED,
     Twins,
     assert_close,
     assert_ran,
     assert_same,
     cases,
     described,
-    needs_a_gpu,
     pairs,
     plain_loop,
     reloaded,
 )
+from targets import no_waiting
 
 from scriptoptim._optim import BUILT_IN
 
@@ -65,13 +66,23 @@ def with_gaps(grads, step):
     return grads
 
 
-@pytest.mark.parametrize("device", DEVICES)
+def on_devices(name, *values, label="", main=True):
+    """The stand-in GPU is slow, so it takes only the main cases of some rules."""
+    title = "-".join([name, *(value for value in values if isinstance(value, str)), label]).strip("-")
+    marks = [pytest.mark.gpu] + [pytest.mark.slow] * (not main or name not in (*VARIED, "SGD", "Muon"))
+    yield pytest.param(name, *values, "cpu", id=f"{title}-cpu")
+    yield pytest.param(name, *values, "cuda", id=f"{title}-cuda", marks=marks)
+
+
 @pytest.mark.parametrize(
-    ("name", "kernel", "options"),
+    ("name", "kernel", "options", "device"),
     [
-        pytest.param(name, kernel, options, id=f"{name}-{kernel}-{','.join(options) or 'defaults'}")
+        case
         for name, kernel in pairs(RULES)
         for options in cases(name)
+        for case in on_devices(
+            name, kernel, options, label=",".join(options) or "defaults", main=options == cases(name)[-1]
+        )
     ],
 )
 def test_options(name, kernel, options, device):
@@ -86,8 +97,10 @@ def test_options(name, kernel, options, device):
     assert described(twins.ours.module)["steps"] == STEPS
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(("name", "kernel"), pairs(RULES))
+@pytest.mark.parametrize(
+    ("name", "kernel", "device"),
+    [case for name, kernel in pairs(RULES) for case in on_devices(name, kernel, main=kernel == "portable")],
+)
 def test_groups_before_and_after_save_and_load(name, kernel, device):
     groups = [{"params": make_params(name, SMALL, device, [torch.float32]), **case} for case in cases(name)]
     for group in (groups[0], groups[-1]):
@@ -114,27 +127,26 @@ def test_groups_before_and_after_save_and_load(name, kernel, device):
     assert described(module)["steps"] == 4 + STEPS
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", [name for name in RULES if name not in (*PORTABLE_ONLY, "SparseAdam")])
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [case for name in NATIVE if name != "SparseAdam" for case in on_devices(name, main=name == "Adagrad")],
+)
 def test_tensors_that_are_cut_into_blocks(name, device):
     rows = 1601 if device == "cpu" else 101_401  # A little over one block.
     params = [torch.randn(rows, 331, device=device), torch.randn(rows, 333, device=device)[:, 1:-1]]
     Twins(name, params, "portable", **cases(name)[-1]).run()
 
 
-@needs_a_gpu
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("name", [name for name in RULES if name != "SparseAdam"])
+@pytest.mark.parametrize("name", [name for name in RULES if name not in ("SparseAdam", "Prodigy")])
 def test_a_plain_step_does_not_synchronise(name):
+    """test_cuda_costs.py has Prodigy, which waits once for its step size."""
     twins = Twins(name, make_params(name, SMALL + LARGE, "cuda"), "portable", **cases(name)[-1])
     twins.run()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
+    with no_waiting():
         for _ in range(3):
             twins.ours.step()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
 
 
 def signature(kind):

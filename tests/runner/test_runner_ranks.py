@@ -11,7 +11,6 @@ import time
 import pytest
 import torch
 from rank_pool import free_port, torchrun
-from reference import needs_a_gpu
 from runner_support import (
     TIMEOUT,
     assert_identical,
@@ -172,7 +171,6 @@ def with_dropout(tmp_path_factory):
     return save_job(tmp_path_factory.mktemp("dropout") / "job.pt", classifier(nn.Dropout(0.2)), native=True)
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("victim", "blow"), [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGTERM)])
 def test_a_rank_that_ends_ends_all_and_the_run_resumes(runner, with_dropout, out, tmp_path, victim, blow):
     data = save_shards(tmp_path / "shards", dict(zip(["input", "y"], examples(49), strict=True)), [9, 30, 10])
@@ -273,8 +271,7 @@ def test_a_bad_environment_is_named(runner, job, data, out, environment, message
     assert result.returncode == 2 and message in result.stderr
 
 
-@pytest.mark.gpu
-@needs_a_gpu
+@pytest.mark.real_gpu
 def test_ranks_on_a_gpu_equal_one_process(runner, job, data, out, tmp_path):
     train(runner, job, data, tmp_path / "alone.pt", "--device", "cuda")
     train_on(2, runner, job, data, out, "--device", "cuda")

@@ -9,8 +9,9 @@ import os
 from unittest import mock
 
 import pytest
+import standin
 import torch
-from peers import PEERS, peer
+from peers import PEERS, Missing, OurCpuKernel, peer
 
 import scriptoptim as so
 from scriptoptim._optim import BUILT_IN
@@ -22,11 +23,9 @@ PORTABLE_ONLY = {"Muon", "LBFGS"}
 HINTS = {"foreach", "fused", "capturable", "differentiable"}
 # torch 2.16's warning when it rounds NAdam's and ASGD's float64 scalars to the parameter's dtype.
 CASTS_OUR_SCALARS = "Optimizer.load_state_dict currently casts"
-needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=[needs_a_gpu, pytest.mark.gpu]),
-]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+if standin.is_wanted():  # Here, so that the processes that tests start have it too.
+    standin.install()
 
 _ADAM = {"lr": 2**-6, "betas": (0.3, 0.8), "eps": 1e-3, "maximize": True}
 _DECAY = {"weight_decay": 0.1}
@@ -131,6 +130,9 @@ FACES = {**BUILT_IN, "CautiousAdamW": functools.partial(so.AdamW, cautious=True)
 # The rules that step from gradients alone, and those of them that torch.optim has.
 RULES = [name for name in FACES if name != "LBFGS"]
 TORCHS = [name for name in RULES if name not in PEERS]
+NATIVE = [name for name in RULES if name not in PORTABLE_ONLY]
+# Between them they use each of the kernels' loops.
+VARIED = ["Adam", "Adagrad", "SparseAdam", "Rprop", "LAMB", "Adafactor", "Prodigy", "RowWiseAdagrad"]
 # The options that have no default.
 REQUIRED = {"Lion": {"lr": 1e-3}, "StableAdamW": {"lr": 1e-3}}
 # prodigyopt reads these from the first group alone, or wants them equal.
@@ -147,6 +149,15 @@ def build(name, params, **options):
 
 def cases(name):
     return [{}, *OPTIONS.get(name, [])]
+
+
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def varied(names):
+    """For a test that takes long for each rule."""
+    return [name if name in VARIED else slow(name) for name in names]
 
 
 def params_of(opt):
@@ -171,7 +182,10 @@ def widened(tensor):
 
 def plain_loop(name, params, **options):
     if name in PEERS:
-        return peer(name, params, **{**REQUIRED.get(name, {}), **options})
+        try:
+            return peer(name, params, **{**REQUIRED.get(name, {}), **options})
+        except Missing:
+            return OurCpuKernel(functools.partial(build, name, kernel="native", **options), params)
     kind = getattr(torch.optim, name)
     if "foreach" in inspect.signature(kind).parameters:
         options = {"foreach": False, **options}

@@ -67,15 +67,10 @@ void copy_values(const std::vector<at::Tensor>& from, const std::vector<at::Tens
 
 void attach_native(const torch::jit::Module& engine, bool asked) {
   const std::vector<at::Tensor> params = stored(engine, "params").toTensorVector();
-  const native::Gpu gpu = asked ? native::Gpu::kRequired : native::kGpuUnlessAsked;
-  if (!params.empty() && std::ranges::none_of(params, &at::Tensor::is_cpu)) {
-    if (std::ranges::none_of(params, &at::Tensor::is_cuda)) {
-      throw Error("it runs on the CPU and CUDA, and the parameters are on " + params.front().device().str());
-    }
-    if (gpu == native::Gpu::kPortable) {
-      throw Error("the CUDA kernel has not yet been tested on a GPU, so only asking for native chooses it");
-    }
-  }
+  const auto is_served = [](const at::Tensor& param) { return param.is_cpu() || param.is_cuda(); };
+  if (!params.empty() && std::ranges::none_of(params, is_served))
+    throw Error("it runs on the CPU and CUDA, and the parameters are on " + params.front().device().str());
+  const native::Gpu gpu = asked ? native::Gpu::kRequired : native::Gpu::kIfPossible;
   attach_best_kernel(engine._ivalue(), fingerprint(engine), gpu);
 }
 

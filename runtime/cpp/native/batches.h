@@ -38,13 +38,12 @@ class Batches {
     factor_ = factor;
   }
 
-  // False if the kernel cannot step it. Neighbours nearly always share their scalars, so only the latest
-  // batch is tried.
+  // False if the kernel cannot step it.
   bool join(const StoreView& store, std::size_t index, Item& item, const Form& form) {
     const double* row = rows_ + index * width_;
     const std::int64_t group_index = store.slots[index].group;
-    if (batches_.empty() || batches_.back().group != group_index || batches_.back().form != &form ||
-        !std::equal(row, row + width_, batches_.back().before)) {
+    item.batch = find(group_index, form, row);
+    if (item.batch == batches_.size()) {
       const Group& group = store.groups[group_index];
       if (!group.complete || width_ > kMaxScalars) return false;
       Batch& batch = batches_.emplace_back();
@@ -61,8 +60,7 @@ class Batches {
       batch.coefficients.grad_factor = batch.given.grad_factor;
       batch.coefficients.step = Index(batch.given.step);
     }
-    item.batch = batches_.size() - 1;
-    return (batches_.back().coefficients.read & ~item.present) == 0;
+    return (of(item).coefficients.read & ~item.present) == 0;
   }
 
   // Writes the new scalars of these parameters, which have joined.
@@ -97,6 +95,17 @@ class Batches {
   }
 
  private:
+  // The number of a batch that fits, or of the next. A group seldom has more than a few, such as one for its
+  // matrices and one for its biases, so only the latest are tried.
+  std::size_t find(std::int64_t group, const Form& form, const double* row) const {
+    constexpr std::size_t kTried = 16;
+    for (std::size_t k = batches_.size();
+         k-- > 0 && batches_.size() - k <= kTried && batches_[k].group == group;) {
+      if (batches_[k].form == &form && std::equal(row, row + width_, batches_[k].before)) return k;
+    }
+    return batches_.size();
+  }
+
   std::vector<Batch> batches_;
   at::Tensor table_;
   double* rows_ = nullptr;

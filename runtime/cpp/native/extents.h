@@ -38,17 +38,6 @@ struct Extents {
   }
 };
 
-constexpr Index index_in(const Spread& spread, Index element) {
-  const Index run = element / spread.repeat;
-  return spread.times == 1 ? run : run / (spread.length * spread.times) * spread.length + run % spread.length;
-}
-
-// Term number `term` of those that are reduced into an array's element `index`.
-constexpr Index element_of(const Spread& spread, Index index, Index term) {
-  const Index row = index / spread.length * spread.times + term / spread.repeat;
-  return (row * spread.length + index % spread.length) * spread.repeat + term % spread.repeat;
-}
-
 // A maximum is NaN if any term is.
 constexpr double folded(Fold fold, double a, double b) {
   return fold == Fold::kSum ? a + b : a != a || a > b ? a : b;

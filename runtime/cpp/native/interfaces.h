@@ -22,7 +22,10 @@ namespace interfaces {
 using Self = const c10::IValue&;
 using c10::IValue;
 
-inline IValue gather(Self self, Arguments a) { return held_by<Stepper>(self).gather(a[0].toObjectRef()); }
+// For a method whose first argument is the store.
+inline Stepper& reading(Self self, Arguments a) { return held_by<Stepper>(self).read(a[0].toObjectRef()); }
+
+inline IValue gather(Self self, Arguments a) { return reading(self, a).gather(); }
 
 inline IValue sum_of_squares(Self self, Arguments a) {
   auto [total, rest] = held_by<Stepper>(self).sum_of_squares(a[0].toListRef());
@@ -30,7 +33,7 @@ inline IValue sum_of_squares(Self self, Arguments a) {
 }
 
 inline IValue apply(Self self, Arguments a) {
-  return held_by<Stepper>(self).apply(a[0].toObjectRef(), a[1].toListRef(), a[2].toDouble(), a[3].toBool());
+  return reading(self, a).apply(a[1].toListRef(), a[2].toDouble(), a[3].toBool());
 }
 
 inline const ScriptType& format1() {
@@ -43,9 +46,7 @@ inline const ScriptType& format1() {
            [](Self self, Arguments) { return held_by<LockingStepper>(self).mutex.unlock(), IValue(); }},
           {"gather", 1, gather},
           {"screen", 2,
-           [](Self self, Arguments a) -> IValue {
-             return held_by<Stepper>(self).screen(a[0].toObjectRef(), a[1].toListRef(), false);
-           }},
+           [](Self self, Arguments a) -> IValue { return reading(self, a).screen(a[1].toListRef(), false); }},
           {"sum_of_squares", 1, sum_of_squares},
           {"apply", 4, apply},
       });
@@ -66,7 +67,7 @@ inline IValue step_on_gpu(Self self, Arguments a) {
     request.scale = tensor(fields[1]);
     request.found_inf = tensor(fields[2]);
   }
-  return held_by<Stepper>(self).step_on_gpu(a[0].toObjectRef(), a[1].toListRef(), request, a[5].toBool());
+  return reading(self, a).step_on_gpu(a[1].toListRef(), request, a[5].toBool());
 }
 
 inline const ScriptType& format2() {
@@ -76,13 +77,12 @@ inline const ScriptType& format2() {
           {"gather", 1, gather},
           {"screen", 3,
            [](Self self, Arguments a) -> IValue {
-             return held_by<Stepper>(self).screen(a[0].toObjectRef(), a[1].toListRef(), a[2].toBool());
+             return reading(self, a).screen(a[1].toListRef(), a[2].toBool());
            }},
           {"sum_of_squares", 1, sum_of_squares},
           {"totals", 3,
            [](Self self, Arguments a) -> IValue {
-             auto [totals, rest] =
-                 held_by<Stepper>(self).totals(a[0].toObjectRef(), a[1].toListRef(), a[2].toDouble());
+             auto [totals, rest] = reading(self, a).totals(a[1].toListRef(), a[2].toDouble());
              return c10::ivalue::Tuple::create(std::move(totals), std::move(rest));
            }},
           {"apply", 4,

@@ -2,6 +2,7 @@
 // headers are most of the time that a first step waits for.
 #include <torch/library.h>
 
+#include "native/cuda/trial.h"
 #include "native/interfaces.h"
 #include "native/loader.h"
 #include "native/native.h"

@@ -3,6 +3,7 @@
 
 #include <c10/core/TensorImpl.h>
 
+#include <algorithm>
 #include <string_view>
 
 #include "native/abi.h"
@@ -64,17 +65,18 @@ inline bool lines_up(const c10::TensorImpl& a, const c10::TensorImpl& b) {
   return true;
 }
 
-// `shape` is one of a Rank's.
-inline bool has_shape(const c10::TensorImpl& tensor, std::string_view shape, c10::IntArrayRef of_param) {
-  if (!tensor.is_contiguous() || tensor.dim() != std::ssize(shape)) return false;
-  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-    std::int64_t length = 1;
-    for (int axis = 0; (shape[dim] - '@') >> axis; ++axis) {
-      if ((shape[dim] - '@') >> axis & 1) length *= of_param[axis];
-    }
-    if (tensor.sizes()[dim] != length) return false;
+// The length of one dimension of state. `letter` is from one of a Rank's shapes.
+inline std::int64_t length_for(char letter, c10::IntArrayRef of_param) {
+  std::int64_t length = 1;
+  for (int axis = 0; (letter - '@') >> axis; ++axis) {
+    if ((letter - '@') >> axis & 1) length *= of_param[axis];
   }
-  return true;
+  return length;
+}
+
+inline bool has_shape(const c10::TensorImpl& tensor, std::string_view letters, c10::IntArrayRef of_param) {
+  const auto length = [&](char letter) { return length_for(letter, of_param); };
+  return tensor.is_contiguous() && std::ranges::equal(tensor.sizes(), letters, {}, {}, length);
 }
 
 }  // namespace scriptoptim::native

@@ -7,15 +7,11 @@
 
 namespace scriptoptim::native {
 
-// What becomes of CUDA parameters. _native/kernels.py passes these numbers.
+// What a step does if the CUDA kernel cannot be had. _native/kernels.py passes these numbers.
 enum class Gpu {
-  kPortable,    // The portable kernel steps them.
-  kIfPossible,  // The CUDA kernel does. If it fails, a warning says why and the portable kernel goes on.
-  kRequired,    // The CUDA kernel does. If it fails, so does the step.
+  kIfPossible,  // A warning says why, and the portable kernel goes on.
+  kRequired,    // It fails.
 };
-
-// Until the CUDA kernel has passed on a real GPU, only those who ask for it get it. As in _native/kernels.py.
-constexpr Gpu kGpuUnlessAsked = Gpu::kPortable;
 
 // Makes `engine`, the object of an engine module, step on the kernel in the shared library at `path`.
 // Saving the module never saves the kernel. Throws std::runtime_error if it does not load or fails its trial.

@@ -37,7 +37,11 @@ class Proof {
       : kernel(kernel), stream_count(kFirstState + count_names(kernel.state)), store(kernel) {}
 
   void refresh(const c10::ivalue::Object& from) {
-    if (!store.refresh(from)) return;
+    if (store.refresh(from)) start_over();
+  }
+
+  // After the slots have changed.
+  void start_over() {
     items.assign(store.slots.size(), Item{});
     compacts_.clear();
     moved_ = true;

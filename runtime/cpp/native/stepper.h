@@ -14,14 +14,20 @@ namespace scriptoptim::native {
 
 class Stepper : public torch::CustomClassHolder {
  public:
-  using Store = c10::ivalue::Object;
-
   // `folder` is where compiled CUDA kernels are kept.
   Stepper(const Kernel& kernel, const std::string& folder, Gpu gpu)
-      : proof_(kernel), cpu_(kernel), staged_(proof_, batches_), gpu_(kernel, folder, gpu, proof_) {}
+      : proof_(kernel), cpu_(kernel), staged_(proof_, batches_), gpu_(folder, gpu, proof_) {}
 
-  c10::impl::GenericList gather(const Store& store) {
-    proof_.refresh(store);
+  // The methods below work on the store that was last read.
+  Stepper& read(const c10::ivalue::Object& store) { return proof_.refresh(store), *this; }
+
+  // For a store that no script has.
+  void read(const StoreView& store) {
+    proof_.store = store;
+    proof_.start_over();
+  }
+
+  c10::impl::GenericList gather() {
     c10::impl::GenericList grads(c10::OptionalType::ofTensor());
     grads.reserve(proof_.items.size());
     for (const Slot& slot : proof_.store.slots) {
@@ -31,11 +37,10 @@ class Stepper : public torch::CustomClassHolder {
     return grads;
   }
 
-  c10::List<std::int64_t> screen(const Store& store, Gradients grads, bool may_capture) {
-    proof_.refresh(store);
+  c10::List<std::int64_t> screen(Gradients grads, bool may_capture) {
     last_step = {0, 0};
     c10::List<std::int64_t> doubtful = proof_.screen(grads);
-    if (!may_capture && gpu_.plan.is_wanted() && gpu_.plan.capturing()) {
+    if (!may_capture && proof_.any_cuda && gpu_.plan.capturing()) {
       refuse(
           "this step cannot be captured in a CUDA graph, since its counts are on the host: pass "
           "capturable=True and capture opt.step()");
@@ -61,10 +66,8 @@ class Stepper : public torch::CustomClassHolder {
   }
 
   // The rule's sums over all groups, and the parameters that it has left. It waits for a GPU.
-  std::tuple<std::vector<double>, c10::List<std::int64_t>> totals(const Store& store, Gradients grads,
-                                                                  double factor) {
+  std::tuple<std::vector<double>, c10::List<std::int64_t>> totals(Gradients grads, double factor) {
     const Rank* measure = proof_.kernel.measure;
-    proof_.refresh(store);
     proof_.finish(grads, safe_, rest_);
     Proof::decline(safe_, rest_, [&](std::size_t i) {
       return !measure || proof_.items[i].sparse || proof_.param(i).is_complex();
@@ -81,8 +84,7 @@ class Stepper : public torch::CustomClassHolder {
   }
 
   // Returns the parameters that it has left.
-  c10::List<std::int64_t> apply(const Store& store, Gradients grads, double factor, bool bump) {
-    proof_.refresh(store);
+  c10::List<std::int64_t> apply(Gradients grads, double factor, bool bump) {
     proof_.finish(grads, safe_, rest_);
     gpu_.plan.make(grads, safe_, rest_, false);
     join_batches(factor);
@@ -92,10 +94,11 @@ class Stepper : public torch::CustomClassHolder {
     }
     gpu_.reserve(&batches_);
     // Nothing has been written up to here, and nothing after it allocates on a device or compiles.
-    batches_.commit(proof_, safe_);
-    if (bump) bump_versions();
+    // A driver can still refuse a launch, so the counts wait for those.
     const std::vector<std::size_t>& here = on_cpu();
     gpu_.update(&batches_);
+    batches_.commit(proof_, safe_);
+    if (bump) bump_versions();
     cpu_.clear();
     for (const std::size_t i : here) {
       const Item& item = proof_.items[i];
@@ -114,9 +117,8 @@ class Stepper : public torch::CustomClassHolder {
 
   // Measures and applies with no word to the host. Returns the number of parameters or, having done
   // nothing, -1 unless they are all dense and safe, and on one GPU.
-  std::int64_t step_on_gpu(const Store& store, Gradients grads, const cuda::Request& request, bool bump) {
-    proof_.refresh(store);
-    if (!gpu_.plan.is_wanted()) return -1;
+  std::int64_t step_on_gpu(Gradients grads, const cuda::Request& request, bool bump) {
+    if (!proof_.any_cuda) return -1;
     proof_.finish(grads, safe_, rest_);
     // A plan would launch kernels to find the rows of a sparse gradient, and `apply` find them again.
     if (std::ranges::any_of(safe_, [&](std::size_t i) { return bool(proof_.items[i].sparse); })) return -1;

@@ -39,7 +39,7 @@ struct Group {
 
 class StoreView {
  public:
-  explicit StoreView(const Kernel& kernel) : kernel_(kernel) {}
+  explicit StoreView(const Kernel& kernel) : kernel_(&kernel) {}
 
   // True if the slots were read anew.
   bool refresh(const c10::ivalue::Object& store) {
@@ -71,7 +71,7 @@ class StoreView {
         return found == options.end() ? std::nullopt : std::optional(found->value().toDouble());
       };
       Group& group = groups.emplace_back();
-      for (const char* const* name = kernel_.options; *name; ++name) {
+      for (const char* const* name = kernel_->options; *name; ++name) {
         const std::optional<double> option = find(*name);
         group.complete &= option.has_value();
         group.options.push_back(option.value_or(0));
@@ -92,7 +92,7 @@ class StoreView {
     const bool format1 = traits.toTupleRef().elements()[kReach].isBool();
     const auto names = traits.toTupleRef().elements()[kScalarNames].toListRef();
     columns.clear();
-    for (const char* const* name = kernel_.scalars; *name; ++name) {
+    for (const char* const* name = kernel_->scalars; *name; ++name) {
       const auto found = std::find(names.begin(), names.end(), c10::IValue(*name));
       TORCH_CHECK(found != names.end(), "the rule uses the scalar '", *name, "', which it does not declare");
       columns.push_back(found - names.begin());
@@ -100,7 +100,7 @@ class StoreView {
     scalars = store.getAttr("scalars").toTensor();
 
     std::vector<c10::IValue> keys{"master_param"};
-    for (const char* const* name = kernel_.state; *name; ++name) keys.emplace_back(*name);
+    for (const char* const* name = kernel_->state; *name; ++name) keys.emplace_back(*name);
     const c10::IValue params = store.getAttr("params"), group_of = store.getAttr("groups"),
                       tied = store.getAttr("tied"), states = store.getAttr("state"),
                       layouts = store.getAttr("layouts");
@@ -134,7 +134,7 @@ class StoreView {
     }
   }
 
-  const Kernel& kernel_;
+  const Kernel* kernel_;
   std::int64_t revision_ = -1;
   std::int64_t options_revision_ = -1;
 };

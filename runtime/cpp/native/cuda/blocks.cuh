@@ -19,7 +19,7 @@ SCRIPTOPTIM_INLINE const Word* find_run(const Runs& runs, int stride) {
 
 SCRIPTOPTIM_INLINE double neutral(Fold fold) { return fold == Fold::kSum ? 0 : -infinity(); }
 
-// Every thread gets the result. The order is fixed, so the same input gives the same bits.
+// Thread 0 gets the result. The order is fixed, so the same input gives the same bits.
 SCRIPTOPTIM_INLINE double block_fold(Fold fold, double x) {
   constexpr int kSide = 16;
   static_assert(kSide * kSide == kThreads);
@@ -31,8 +31,9 @@ SCRIPTOPTIM_INLINE double block_fold(Fold fold, double x) {
     sides[threadIdx.x] = x;
   }
   __syncthreads();
-  x = sides[0];
-  for (int i = 1; i < kSide; ++i) x = folded(fold, x, sides[i]);
+  if (threadIdx.x == 0) {
+    for (int i = 1; i < kSide; ++i) x = folded(fold, x, sides[i]);
+  }
   return x;
 }
 

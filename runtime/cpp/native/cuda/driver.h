@@ -7,7 +7,9 @@
 
 #include <c10/util/Exception.h>
 #include <dlfcn.h>
+#include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <stdexcept>
 #include <string>
@@ -20,50 +22,52 @@ namespace scriptoptim::native::cuda {
 // A C function that returns a status. Its arguments are passed as they are typed in the call.
 class Function {
  public:
-  Function(void* library, const char* name) : name_(name), address_(dlsym(library, name)) {
+  Function(void* library, const char* name) : library_(library), name_(name), address_(dlsym(library, name)) {
     if (!address_) throw std::runtime_error(std::string("torch's CUDA libraries lack ") + name);
   }
 
-  template <class... Arguments>
-  int status(Arguments... arguments) const {
-    return reinterpret_cast<int (*)(Arguments...)>(address_)(arguments...);
+  template <class Result = int, class... Arguments>
+  Result unchecked(Arguments... arguments) const {
+    return reinterpret_cast<Result (*)(Arguments...)>(address_)(arguments...);
   }
 
   template <class... Arguments>
   void operator()(Arguments... arguments) const {
-    if (const int code = status(arguments...)) fail(code);
+    if (const int code = unchecked(arguments...))
+      throw std::runtime_error(name_ + (" failed: " + meaning(code)));
   }
 
  private:
-  [[noreturn]] void fail(int code) const {
-    throw std::runtime_error(name_ + (" failed with code " + std::to_string(code)));
+  std::string meaning(int code) const {
+    const std::string_view name = name_;
+    const char* text = nullptr;
+    if (name.starts_with("nvrtc"))
+      text = Function(library_, "nvrtcGetErrorString").unchecked<const char*>(code);
+    if (name.starts_with("cu")) Function(library_, "cuGetErrorString").unchecked(code, &text);
+    return std::string(text ? text : "an unknown error") + " (code " + std::to_string(code) + ")";
   }
 
+  void* library_;
   const char* name_;
   void* address_;
 };
 
-inline void* open_library(const std::string& path) {
-  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+// One of those in torch's own folder. The tests name a library that stands in for all of CUDA.
+inline void* open_library(const char* name) {
+  Dl_info c10{};
+  dladdr(reinterpret_cast<void*>(&c10::WarningUtils::get_warnAlways), &c10);
+  const std::string own = c10.dli_fname, folder = own.substr(0, own.rfind('/') + 1);
+  if (access((folder + "libtorch_hip.so").c_str(), F_OK) == 0)
+    throw std::runtime_error("it is for NVIDIA's GPUs, and this torch is built for ROCm");
+  const char* stand_in = std::getenv("_SCRIPTOPTIM_CUDA_STAND_IN");
+  void* library = dlopen(stand_in ? stand_in : (folder + name).c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) throw std::runtime_error(dlerror());
   return library;
 }
 
-inline std::string beside_torch(const char* name) {
-  Dl_info found{};
-  dladdr(reinterpret_cast<void*>(&c10::WarningUtils::get_warnAlways), &found);
-  const std::string path = found.dli_fname;
-  return path.substr(0, path.rfind('/') + 1) + name;
-}
-
-// For the tests: a library that stands in for all of CUDA, and says which CPU tensors count as on which GPU.
-inline const char* emulator_path() { return std::getenv("_SCRIPTOPTIM_CUDA_EMULATOR"); }
-
 class Driver {
  public:
-  explicit Driver(const std::string& emulator)
-      : cuda_(open_library(emulator.empty() ? beside_torch("libcaffe2_nvrtc.so") : emulator)),
-        torch_(open_library(emulator.empty() ? beside_torch("libtorch_cuda.so") : emulator)) {}
+  Driver() : cuda_(open_library("libcaffe2_nvrtc.so")), torch_(open_library("libtorch_cuda.so")) {}
 
   Function operator[](const char* name) const { return {cuda_, name}; }
 
@@ -73,17 +77,35 @@ class Driver {
     return std::to_string(major) + "." + std::to_string(minor);
   }
 
-  // Returns a cubin. Contraction is off, as on the CPU.
+  // For a GPU that is newer than NVRTC it is the latest that NVRTC knows, as PTX, which the driver
+  // translates.
+  std::string architecture_for(int capability) const {
+    int count = 0;
+    (*this)["nvrtcGetNumSupportedArchs"](&count);
+    std::vector<int> known(count);
+    (*this)["nvrtcGetSupportedArchs"](known.data());
+    const auto newer = std::ranges::upper_bound(known, capability);
+    if (newer == known.begin()) {
+      throw std::runtime_error("NVRTC " + nvrtc_version() + " no longer compiles for this GPU, which is sm_" +
+                               std::to_string(capability));
+    }
+    return (newer[-1] == capability ? "sm_" : "compute_") + std::to_string(newer[-1]);
+  }
+
+  // Returns a cubin or PTX. Contraction is off, as on the CPU.
   std::string compile(const std::string& source, const std::string& architecture) const {
     const std::string target = "--gpu-architecture=" + architecture;
-    const char* flags[] = {"-std=c++17", "-default-device", "--fmad=false", target.c_str()};
+    const char* flags[] = {"-std=c++17", "-default-device", "--fmad=false", "-w", target.c_str()};
     void* program = nullptr;
     (*this)["nvrtcCreateProgram"](&program, source.c_str(), "rule.cu", 0, nullptr, nullptr);
-    const bool failed = (*this)["nvrtcCompileProgram"].status(program, int(std::size(flags)), +flags) != 0;
+    const bool failed = (*this)["nvrtcCompileProgram"].unchecked(program, int(std::size(flags)), +flags) != 0;
+    const std::string get = failed                            ? "nvrtcGetProgramLog"
+                            : architecture.starts_with("sm_") ? "nvrtcGetCUBIN"
+                                                              : "nvrtcGetPTX";
     std::size_t size = 0;
-    (*this)[failed ? "nvrtcGetProgramLogSize" : "nvrtcGetCUBINSize"](program, &size);
+    (*this)[(get + "Size").c_str()](program, &size);
     std::string result(size, '\0');
-    (*this)[failed ? "nvrtcGetProgramLog" : "nvrtcGetCUBIN"](program, result.data());
+    (*this)[get.c_str()](program, result.data());
     (*this)["nvrtcDestroyProgram"](&program);
     if (failed) throw std::runtime_error("NVRTC failed for " + architecture + ": " + result.c_str());
     return result;
@@ -111,7 +133,7 @@ struct Device {
     driver["cuDevicePrimaryCtxRetain"](&context, handle);
     driver["cuDeviceGetAttribute"](&major, kMajor, handle);
     driver["cuDeviceGetAttribute"](&minor, kMinor, handle);
-    architecture = "sm_" + std::to_string(major * 10 + minor);
+    architecture = driver.architecture_for(major * 10 + minor);
   }
 
   const Driver& driver;
@@ -132,7 +154,7 @@ class Queue {
   Queue& operator=(const Queue&) = delete;
   ~Queue() {
     void* popped = nullptr;
-    driver_.pop_context.status(&popped);
+    driver_.pop_context.unchecked(&popped);
   }
 
   bool capturing() const {
@@ -142,9 +164,9 @@ class Queue {
   }
 
   // Never unloaded.
-  void* load(const std::string& cubin) const {
+  void* load(const std::string& binary) const {
     void* module = nullptr;
-    driver_["cuModuleLoadData"](&module, cubin.data());
+    driver_["cuModuleLoadData"](&module, binary.data());
     return module;
   }
 

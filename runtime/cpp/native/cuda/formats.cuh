@@ -24,11 +24,7 @@ struct Codec<Format::kBFloat16> {
   using Raw = unsigned short;
   using Value = float;
   static SCRIPTOPTIM_INLINE float decode(Raw raw) { return __uint_as_float(unsigned(raw) << 16); }
-  // To the nearest, and a tie to even.
-  static SCRIPTOPTIM_INLINE Raw encode(float x) {
-    const unsigned bits = __float_as_uint(x);
-    return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  }
+  static SCRIPTOPTIM_INLINE Raw encode(float x) { return to_bfloat16(x); }
 };
 
 template <>
@@ -49,21 +45,19 @@ struct Codec<Format::kUnsigned8> : Codes<false> {
   using Raw = unsigned char;
 };
 
-// Up to kWidth neighbouring elements of a run.
+// A unit, or as much of one as its row has left.
 template <int kWidth>
 struct Place {
-  SCRIPTOPTIM_INLINE Place(Index at, Index end, bool aligned, Index block = 0)
-      : at(at),
-        block(block),
-        count(end - at >= kWidth ? kWidth
-              : end > at         ? int(end - at)
-                                 : 0),
-        whole(aligned && count == kWidth) {}
+  // With `whole`, which is always a constant, the unit is full and aligned. A test at run time would put a
+  // branch between a thread's loads, and each would wait for the one before.
+  static SCRIPTOPTIM_INLINE Place from(Index at, Index end, bool whole) {
+    return {at, at / kBlock, whole || end - at >= kWidth ? kWidth : end > at ? int(end - at) : 0, whole};
+  }
 
   Index at;
   Index block;  // Of codes.
   int count;
-  bool whole;  // Wide accesses will do.
+  bool whole;
 };
 
 template <class Raw, int kWidth>

@@ -7,27 +7,20 @@
 namespace scriptoptim::native::cuda {
 
 constexpr int kThreads = 256;
-// The elements that a block takes, of an update and of a norm.
-constexpr int kChunk = 8 * kThreads;
-constexpr int kNormChunk = 64 * kThreads;
 constexpr int kMaxOptions = 64;
 
-// A thread takes one block of codes. In a pass without codes, it takes so many elements at a time.
+// A thread moves a *unit* of neighbouring elements in one access. With codes, a unit is one block of them.
 constexpr int pass_width(bool coded) { return coded ? kBlock : 4; }
-constexpr int kPassRounds = 4;
 
-// Each takes up to `each` elements of one row.
-constexpr Index threads_for(Index count, Index width, Index each) {
-  return count / width * divided_up(width, each);
+// The elements that a block of threads takes: of an update, of a pass, and of a norm.
+constexpr int kChunk = 16 * kThreads;
+constexpr int kPassChunk = 32 * kThreads;
+constexpr int kNormChunk = 64 * kThreads;
+
+// For `count` elements in rows of `width`. No unit leaves its row.
+constexpr Index blocks_for(Index count, Index width, int unit, int chunk) {
+  return divided_up(width == count ? count : count / width * divided_up(width, unit) * unit, chunk);
 }
-
-// The host launches so many, and the device folds so many partial results.
-constexpr Index pass_blocks(Index count, Index width, Index each) {
-  return divided_up(threads_for(count, width, each), kThreads * kPassRounds);
-}
-
-// Into so many parts the terms of an array's element are split, each for a thread.
-constexpr Index parts_for(Index terms) { return terms > 65536 ? 1024 : divided_up(terms, 64); }
 
 // Whether a step is taken, and what its gradients are multiplied by.
 struct Verdict {
@@ -41,16 +34,17 @@ struct Tally {
   Index applied, skipped, last_skipped;
 };
 
-// Several tensors. Each has a word with its first block and, in the upper half, a tag; one with its number
-// of reals; one for each of its streams' pointers and then for their scales'; and what its kernel adds.
+// A *run* of words for each of several tensors. The first word holds the tensor's first block and, in its
+// upper half, a tag. What follows depends on the kernel.
 struct Runs {
   static constexpr int kWords = 450;
   int count;
   Word words[kWords];
 };
 
-// The tag is the parameter's index, and there is a pointer for each stream that the kernel was compiled for.
-// With codes, the width of their rows follows.
+// The tag is the parameter's index. Then come the number of reals, with codes the width of their rows, and
+// the *pointers*: one for each stream that the kernel was compiled for, and then one for each stream's
+// scales.
 struct Update {
   Coefficients coefficients;
   const Coefficients* prepared;  // If set, it replaces them, with one for each parameter.
@@ -68,7 +62,7 @@ struct Rows {
   Index count, width;
 };
 
-// The tag is the gradient's format.
+// The tag is the gradient's format. Then come its number of reals and its pointer.
 struct Square {
   double* partials;  // One for each block.
   bool poison;       // An infinite element makes its sum NaN, so that it differs from one that overflows.
@@ -102,63 +96,90 @@ struct Start {
   const Verdict* verdict;  // Or null.
 };
 
-// Advances the scalars, and leaves each parameter's coefficients in `prepared`.
+// The rest of this file is for rules with reductions, but for `Prepare`.
+
+// Where a tensor lies, besides its pointers.
+struct Site {
+  Extents extents;
+  Index position;     // The parameter's index.
+  Index code_width;   // Of the rows that a block of codes does not leave.
+  const Index* rows;  // As in Rows, or null.
+  Index row_count;
+  char* arrays;  // One after the other. Partial results follow them.
+
+  // Of the rows of a pass over `count` elements that reads or writes these streams.
+  constexpr Index width(Index count, bool has_streams, bool coded) const {
+    return rows && has_streams ? count / row_count : coded ? code_width : count;
+  }
+};
+
+// What a device keeps of a tensor from stage to stage. Later launches need only its number, so each holds
+// hundreds of tensors.
+struct Record {
+  Coefficients coefficients;
+  double facts[kMaxFacts];
+  Site site;
+  Word pointers[2 * kMaxStreams];
+  char* arrays[kMaxArrays];
+  double* partials;
+};
+
+// Fills records, with a block for each. The tag is the record's number. Then come its Site and its pointers.
+struct Enter {
+  Record* records;
+  int array_count;
+  Axes array_axes[kMaxArrays];
+  Runs runs;
+};
+
+// Runs `prepare`, with a thread for each index. That is a parameter's place in `prepared` for an elementwise
+// rule, and a record's number otherwise.
 struct Prepare {
   static constexpr int kIndices = 800;
   Start start;
   Coefficients* prepared;
+  Record* records;
+  bool advances;  // Whether it writes the new scalars to the table.
   int count;
   int indices[kIndices];
 };
 
-// The rest is for rules with reductions. This is what a device keeps of a tensor from stage to stage.
-struct Progress {
-  Coefficients coefficients;
-  double facts[kMaxFacts];
-};
-
-// Runs `prepare` before a stage. The last stage advances the scalars in the table.
-struct Refine {
-  static constexpr int kTensors = 80;
-  struct Tensor {
-    Progress* progress;
-    Extents extents;
-    Index index;
-  };
-  Start start;
-  bool first, last;
-  int count;
-  Tensor tensors[kTensors];
-};
-
-// The words that end a run of a pass.
-struct Site {
-  Index width;        // Of the rows that a thread's elements do not leave.
-  const Index* rows;  // As in Rows, or null.
-  Extents extents;
-  Progress* progress;
-  char* arrays;  // Partial results follow them.
-};
-
-// One pass. A run's number of reals is the pass's. Only so_pass and so_reduce take the streams' pointers.
+// One pass. A run is one word, whose tag is a record's number.
 struct Walk {
   int pass, operand;
-  Axes axes, array_axes[kMaxArrays];
-  int array_count;
-  Operand operands[kMaxOperands];
+  Record* records;
   const Verdict* verdict;  // Or null.
   Runs runs;
 };
 
+// How a reduction into an array is shared among threads. The last axis is counted in units.
+struct Folding {
+  // The axes that the array keeps give the lanes, and the others each lane's terms.
+  constexpr Folding(const Extents& extents, Axes of_pass, Axes of_array, int unit) {
+    const Extents units{{extents.of[0], extents.of[1], divided_up(extents.of[2], unit)}};
+    lanes = units.count(of_array);
+    terms = units.count(of_pass & ~of_array);
+    // A unit along a kept axis gives several results, so a thread takes more terms to pay for them.
+    const Index wanted = divided_up(terms, of_array & 4 ? 64 : 16);
+    parts = wanted < 1024 ? wanted : 1024;
+  }
+
+  // Reading codes at any offset takes each element's own scale.
+  static constexpr int unit(bool coded) { return coded ? 1 : 4; }
+
+  unsigned lanes = 0, terms = 0;
+  unsigned parts = 0;  // The threads of a lane, each of which leaves a partial result.
+};
+
 // One block folds a fact over a batch.
 struct Cohort {
-  Progress* first;
+  Record* first;
   Index count;
   Gather gather;
 };
 
 static_assert(sizeof(Update) <= 4096 && sizeof(Square) <= 4096 && sizeof(Prepare) <= 4096 &&
-                  sizeof(Refine) <= 4096 && sizeof(Walk) <= 4096,
+                  sizeof(Enter) <= 4096 && sizeof(Walk) <= 4096,
               "every driver takes 4 KB of arguments");
 
 }  // namespace scriptoptim::native::cuda

@@ -6,17 +6,17 @@
 
 namespace scriptoptim::native::cuda {
 
-template <Format kFormat>
-SCRIPTOPTIM_INLINE double own_squares(const Word* run, bool poison) {
+template <Format kFormat, bool kWhole>
+SCRIPTOPTIM_INLINE double squares_from(const char* data, Index start, Index end, bool poison) {
   using Value = typename Codec<kFormat>::Value;
   constexpr int kWidth = 16 / size_of(kFormat);
-  const Index start = Index(blockIdx.x - unsigned(run[0])) * kNormChunk + threadIdx.x * kWidth;
   Value sum = 0, zero = 0;
-#pragma unroll 8
-  for (int round = 0; round < kNormChunk / (kThreads * kWidth); ++round) {
+#pragma unroll(kWhole ? 8 : 1)
+  for (int unit = 0; unit < kNormChunk / (kThreads * kWidth); ++unit) {
+    const auto place = Place<kWidth>::from(start + (unit * kThreads + threadIdx.x) * kWidth, end, kWhole);
+    if (place.count == 0) break;
     Value g[kWidth];
-    const Place<kWidth> place(start + round * kThreads * kWidth, run[1], run[2] % 16 == 0);
-    load<kFormat>(reinterpret_cast<const char*>(run[2]), nullptr, place, g);
+    load<kFormat>(data, nullptr, place, g);
 #pragma unroll
     for (int k = 0; k < kWidth; ++k) {
       sum = fma(g[k], g[k], sum);
@@ -24,6 +24,15 @@ SCRIPTOPTIM_INLINE double own_squares(const Word* run, bool poison) {
     }
   }
   return poison ? sum + zero : sum;
+}
+
+template <Format kFormat>
+SCRIPTOPTIM_INLINE double own_squares(const Word* run, bool poison) {
+  const Index start = Index(blockIdx.x - unsigned(run[0])) * kNormChunk, end = run[1];
+  const char* data = reinterpret_cast<const char*>(run[2]);
+  return run[2] % 16 == 0 && start + kNormChunk <= end
+             ? squares_from<kFormat, true>(data, start, end, poison)
+             : squares_from<kFormat, false>(data, start, end, poison);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) so_square(SCRIPTOPTIM_ARGUMENT Square in) {
@@ -60,7 +69,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) so_prepare(SCRIPTOPTIM_AR
   const int position = blockIdx.x * kThreads + threadIdx.x;
   if (position >= in.count || in.start.verdict->skip) return;
   double facts[kMaxFacts] = {};
-  prepare<0>(in.start, in.indices[position], true, facts, in.prepared[in.indices[position]]);
+  prepare<0>(in.start, in.indices[position], in.advances, facts, in.prepared[in.indices[position]]);
 }
 
 }  // namespace scriptoptim::native::cuda

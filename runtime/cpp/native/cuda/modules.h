@@ -1,6 +1,7 @@
 // The devices and the compiled kernels, which a process's engines share, and processes through the cache.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <string>
@@ -11,45 +12,71 @@
 
 namespace scriptoptim::native::cuda {
 
-// Four bits for each stream: its format, and whether it is rounded at random. Above them is one more than the
-// form's number for the kernels of passes.cuh, or 0 for those of update.cuh.
-using Variant = Word;
-constexpr int kFormShift = 4 * kMaxStreams;
-// The variant that has the kernels of measure.cuh.
-constexpr Variant kMeasuring = 0;
+// What a module is compiled for. The default one has the kernels of measure.cuh, which serve every format.
+struct Variant {
+  Word formats = 0;  // Four bits for each stream: its format, and whether it is rounded at random.
+  int form = -1;     // For the kernels of passes.cuh. Otherwise it has those of update.cuh.
+  bool sparse = false;
+
+  auto operator<=>(const Variant&) const = default;
+
+  std::string macros() const {
+    if (formats == 0) return "";
+    return "#define SCRIPTOPTIM_FORMATS " + std::to_string(formats) + "ULL\n#define SCRIPTOPTIM_FORM " +
+           std::to_string(form) + "\n#define SCRIPTOPTIM_SPARSE " + std::to_string(sparse) + "\n";
+  }
+};
 
 struct Module {
   void* update = nullptr;
-  void* rows = nullptr;
   void* square = nullptr;
   void* judge = nullptr;
   void* prepare = nullptr;
-  void* refine = nullptr;
+  void* enter = nullptr;
   void* pass = nullptr;
   void* total = nullptr;
   void* reduce = nullptr;
-  void* fold = nullptr;
+  void* finish = nullptr;
   void* gather = nullptr;
 };
 
 // Its functions throw std::runtime_error, and what they return lives as long as the process.
 class Modules {
  public:
-  static const Device& device(const std::string& emulator, int index) {
+  static const Device& device(int index) {
+    static const Driver driver;
     Modules& all = instance();
     const std::lock_guard lock(all.mutex_);
-    const Driver& driver = all.drivers_.try_emplace(emulator, emulator).first->second;
-    return all.devices_.try_emplace({emulator, index}, driver, index).first->second;
+    return all.devices_.try_emplace(index, driver, index).first->second;
   }
 
-  static const Module& module(const Device& device, const Kernel& kernel, Variant variant,
-                              const std::string& folder) {
+  // A module that has just been compiled must pass `trial`, which alone gets it meanwhile. Only then does it
+  // go into the cache, in `folder`.
+  static const Module& module(const Device& device, const Kernel& kernel, const Variant& variant,
+                              const std::string& folder, const std::function<void()>& trial) {
     Modules& all = instance();
     const std::lock_guard lock(all.mutex_);
     const auto key = std::make_tuple(&device, &kernel, variant);
-    const auto found = all.modules_.find(key);
-    return found != all.modules_.end() ? found->second
-                                       : all.modules_[key] = load(device, kernel, variant, folder);
+    if (const auto found = all.modules_.find(key); found != all.modules_.end()) return found->second;
+
+    const Queue queue(device);
+    if (queue.capturing())
+      throw std::runtime_error("it is not loaded yet, and cannot be during a capture: take one step before");
+    const std::string source = variant.macros() + kernel.cuda_source;
+    const std::string name = c10::sha1(device.driver.nvrtc_version() + source).str();
+    const std::string path = folder + name + "-" + device.architecture + ".cubin";
+    const std::optional<std::string> cached = read_sealed(path);
+    const std::string binary = cached ? *cached : device.driver.compile(source, device.architecture);
+    const Module& module = all.modules_[key] = functions_of(queue, queue.load(binary), variant);
+    if (cached) return module;
+    try {
+      trial();
+    } catch (...) {
+      all.modules_.erase(key);
+      throw;
+    }
+    write_sealed(path, binary);
+    return module;
   }
 
  private:
@@ -58,36 +85,22 @@ class Modules {
     return all;
   }
 
-  static Module load(const Device& device, const Kernel& kernel, Variant variant, const std::string& folder) {
-    const Queue queue(device);
-    if (queue.capturing())
-      throw std::runtime_error("it is not loaded yet, and cannot be during a capture: take one step before");
-    std::string source = kernel.cuda_source;
-    if (variant != kMeasuring)
-      source = "#define SCRIPTOPTIM_FORMATS " + std::to_string(variant) + "ULL\n" + source;
-    const std::string name = c10::sha1(device.driver.nvrtc_version() + source).str();
-    const std::string path = folder + name + "-" + device.architecture + ".cubin";
-    std::optional<std::string> cubin = read_sealed(path);
-    if (!cubin) write_sealed(path, cubin.emplace(device.driver.compile(source, device.architecture)));
-    void* loaded = queue.load(*cubin);
-    if (variant >> kFormShift) {
-      return {.refine = queue.find(loaded, "so_refine"),
-              .pass = queue.find(loaded, "so_pass"),
-              .total = queue.find(loaded, "so_total"),
-              .reduce = queue.find(loaded, "so_reduce"),
-              .fold = queue.find(loaded, "so_fold"),
-              .gather = queue.find(loaded, "so_gather")};
-    }
-    if (variant != kMeasuring)
-      return {.update = queue.find(loaded, "so_update"), .rows = queue.find(loaded, "so_rows")};
-    return {.square = queue.find(loaded, "so_square"),
-            .judge = queue.find(loaded, "so_judge"),
-            .prepare = queue.find(loaded, "so_prepare")};
+  static Module functions_of(const Queue& queue, void* loaded, const Variant& variant) {
+    const auto find = [&](const char* name) { return queue.find(loaded, name); };
+    if (variant.formats == 0)
+      return {.square = find("so_square"), .judge = find("so_judge"), .prepare = find("so_prepare")};
+    if (variant.form < 0) return {.update = find(variant.sparse ? "so_rows" : "so_update")};
+    return {.prepare = find("so_prepare"),
+            .enter = find("so_enter"),
+            .pass = find("so_pass"),
+            .total = find("so_total"),
+            .reduce = find("so_reduce"),
+            .finish = find("so_finish"),
+            .gather = find("so_gather")};
   }
 
-  std::mutex mutex_;
-  std::map<std::string, Driver> drivers_;
-  std::map<std::pair<std::string, int>, Device> devices_;
+  std::recursive_mutex mutex_;
+  std::map<int, Device> devices_;
   std::map<std::tuple<const Device*, const Kernel*, Variant>, Module> modules_;
 };
 

@@ -31,34 +31,28 @@ void for_alike(std::span<const Task> tasks, Key key, Body body) {
   }
 }
 
+// Throws std::runtime_error unless a module steps tensors like parameter `index` as the CPU kernel does. It
+// is in trial.h, since it takes whole steps.
+void run_trial(const Proof& proof, std::size_t index, const Variant& variant, const std::string& folder);
+
 class Plan {
  public:
-  Plan(const Kernel& kernel, std::string folder, Gpu policy, const Proof& proof)
-      : kernel_(kernel), folder_(std::move(folder)), policy_(policy), proof_(proof) {
-    if (const char* path = emulator_path()) {
-      emulator_ = path;
-      emulated_device_.emplace(open_library(emulator_), "emulated_device");
-    }
-  }
+  Plan(std::string folder, Gpu policy, const Proof& proof)
+      : kernel_(proof.kernel), folder_(std::move(folder)), policy_(policy), proof_(proof) {}
 
   // Negative on the CPU.
   int device_of(std::size_t index) const {
-    return emulated_device_                ? emulated_device_->status(int(index))
-           : proof_.param(index).is_cuda() ? proof_.param(index).get_device()
-                                           : -1;
+    return proof_.param(index).is_cuda() ? proof_.param(index).get_device() : -1;
   }
-
-  // False if the step that was last screened is for the CPU alone.
-  bool is_wanted() const { return proof_.any_cuda || emulated_device_; }
 
   // Whether any parameter's device is being captured.
   bool capturing() {
     int last = -1;
-    for (std::size_t i = 0; policy_ != Gpu::kPortable && i < proof_.items.size(); ++i) {
+    for (std::size_t i = 0; !has_failed_ && i < proof_.items.size(); ++i) {
       const int index = device_of(i);
       if (index < 0 || index == std::exchange(last, index)) continue;
       bool found = false;
-      attempt([&] { found = Queue(Modules::device(emulator_, index)).capturing(); });
+      attempt([&] { found = Queue(Modules::device(index)).capturing(); });
       if (found) return true;
     }
     return false;
@@ -69,44 +63,44 @@ class Plan {
   void make(Gradients grads, std::vector<std::size_t>& safe, std::vector<std::int64_t>& rest,
             bool counts_on_device, const Rank* measure = nullptr) {
     tasks.clear();
-    if (!is_wanted()) return;
-    Variant last = kMeasuring;
+    if (!proof_.any_cuda) return;
+    Variant last;
     Proof::decline(safe, rest, [&](std::size_t i) {
       const int device = device_of(i);
       if (device < 0) return false;
-      const Rank* staged = measure ? measure : kernel_.update ? nullptr : proof_.items[i].rank;
-      if (staged &&
-          ((staged->form->late_scalars && !counts_on_device) || count_names(kernel_.options) > kMaxOptions))
-        return true;
+      const Item& item = proof_.items[i];
+      const Rank* staged = measure ? measure : kernel_.update ? nullptr : item.rank;
+      if (staged && !can_stage(*staged->form, grads[i].toTensor(), counts_on_device)) return true;
       Task task{nullptr, nullptr, i, staged ? staged->form : nullptr, {}, {}};
-      const Variant variant = variant_of(proof_.items[i]) | Variant(staged ? staged->form_index + 1 : 0)
-                                                                << kFormShift;
+      const Variant variant{formats_of(item), staged ? staged->form_index : -1, item.sparse};
       // Neighbours are nearly always alike.
       if (!tasks.empty() && tasks.back().device->index == device && variant == last) {
         task.device = tasks.back().device;
         task.module = tasks.back().module;
-      } else if (!attempt([&] {
-                   task.device = &Modules::device(emulator_, device);
-                   task.module = &Modules::module(*task.device, kernel_, variant, folder_);
-                 })) {
+      } else if (!attempt(
+                     [&] { task.module = &load(*(task.device = &Modules::device(device)), variant, i); })) {
         return true;
       }
-      if (proof_.items[i].sparse) find_rows(task, grads[i].toTensor());
+      if (item.sparse) find_rows(task, grads[i].toTensor());
       last = variant;
       tasks.push_back(std::move(task));
       return false;
     });
-    const auto before = [](const Task& a, const Task& b) {
-      return a.device != b.device ? a.device->index < b.device->index : std::less<>()(a.module, b.module);
-    };
-    if (!std::is_sorted(tasks.begin(), tasks.end(), before))
-      std::stable_sort(tasks.begin(), tasks.end(), before);
   }
 
-  // Or null.
-  const Module* measuring(const Device& device) {
+  // Brings together the tasks that can share a launch.
+  void order(bool by_batch) {
+    const auto key = [&](const Task& task) {
+      const unsigned batch = by_batch ? proof_.items[task.index].batch : 0;
+      return std::tuple(task.device->index, reinterpret_cast<Word>(task.module), batch);
+    };
+    if (!std::ranges::is_sorted(tasks, {}, key)) std::ranges::stable_sort(tasks, {}, key);
+  }
+
+  // For the device of the first task. Or null.
+  const Module* measuring() {
     const Module* module = nullptr;
-    attempt([&] { module = &Modules::module(device, kernel_, kMeasuring, folder_); });
+    attempt([&] { module = &load(*tasks.front().device, {}, tasks.front().index); });
     return module;
   }
 
@@ -119,13 +113,25 @@ class Plan {
     return item.sparse && size_of(format) == 2 ? Format::kFloat : format;
   }
 
-  Variant variant_of(const Item& item) const {
-    Variant variant = Variant(gradient_format(item)) << 4 * kGrad;
+  Word formats_of(const Item& item) const {
+    Word formats = Word(gradient_format(item)) << 4 * kGrad;
     for (int s = 0; s < proof_.stream_count; ++s) {
-      if (s != kGrad && item.present >> s & 1) variant |= Variant(item.streams.format[s]) << 4 * s;
-      if (item.streams.compact && item.streams.compact->random >> s & 1) variant |= Variant(8) << 4 * s;
+      if (s != kGrad && item.present >> s & 1) formats |= Word(item.streams.format[s]) << 4 * s;
+      if (item.streams.compact && item.streams.compact->random >> s & 1) formats |= Word(8) << 4 * s;
     }
-    return variant;
+    return formats;
+  }
+
+  bool can_stage(const Form& form, const at::Tensor& grad, bool counts_on_device) const {
+    const Index count = (grad.is_sparse() ? parts_of(grad).values() : grad).numel();
+    const bool fits_points = form.array_count == 0 || count >> 32 == 0;  // See points.cuh.
+    return fits_points && (counts_on_device || !form.late_scalars) &&
+           count_names(kernel_.options) <= kMaxOptions;
+  }
+
+  const Module& load(const Device& device, const Variant& variant, std::size_t index) const {
+    return Modules::module(device, kernel_, variant, folder_,
+                           [&] { run_trial(proof_, index, variant, folder_); });
   }
 
   void find_rows(Task& task, const at::Tensor& given) const {
@@ -141,23 +147,22 @@ class Plan {
 
   template <class Action>
   bool attempt(Action action) {
-    if (policy_ == Gpu::kPortable) return false;
+    if (has_failed_) return false;
     try {
       return action(), true;
     } catch (const std::runtime_error& error) {
       if (policy_ == Gpu::kRequired) refuse(std::string("the CUDA kernel cannot be had: ") + error.what());
       TORCH_WARN("scriptoptim: running the portable kernel on the GPU: ", error.what());
-      policy_ = Gpu::kPortable;
+      has_failed_ = true;
       return false;
     }
   }
 
   const Kernel& kernel_;
   const std::string folder_;
-  Gpu policy_;
+  const Gpu policy_;
   const Proof& proof_;
-  std::string emulator_;
-  std::optional<Function> emulated_device_;
+  bool has_failed_ = false;
 };
 
 }  // namespace scriptoptim::native::cuda

@@ -31,23 +31,25 @@ struct Memory {
   unsigned char* scales[Rule::kStreams];
   unsigned position;
 
-  // From a run's words. Returns whether every stream is aligned for the widest access.
+  // Returns whether every stream is aligned for the widest access.
   template <int s = 0>
-  SCRIPTOPTIM_INLINE bool unpack(const Word* run) {
-    constexpr int kAt = 2 + count_before(s), kScalesAt = 2 + count_before(Rule::kStreams) + coded_before(s);
-    const Word address = has(s) ? run[kAt] : 0;
+  SCRIPTOPTIM_INLINE bool unpack(const Word* pointers) {
+    constexpr int kAt = count_before(s), kScalesAt = count_before(Rule::kStreams) + coded_before(s);
+    const Word address = has(s) ? pointers[kAt] : 0;
     data[s] = reinterpret_cast<char*>(address);
-    scales[s] = is_coded(format_of(s)) ? reinterpret_cast<unsigned char*>(run[kScalesAt]) : nullptr;
+    scales[s] = is_coded(format_of(s)) ? reinterpret_cast<unsigned char*>(pointers[kScalesAt]) : nullptr;
+    // A pointer that has come through memory could be to any space, and its accesses would be slower.
+    if constexpr (has(s)) __builtin_assume(__isGlobal(data[s]));
+    if constexpr (is_coded(format_of(s))) __builtin_assume(__isGlobal(scales[s]));
     if constexpr (s + 1 < Rule::kStreams) {
-      return unpack<s + 1>(run) & (address % 16 == 0);
+      return unpack<s + 1>(pointers) & (address % 16 == 0);
     } else {
-      position = run[0] >> 32;
       return address % 16 == 0;
     }
   }
 };
 
-// A thread's place in the gradient and in the other streams, which differ if the gradient is sparse.
+// A unit's place in the gradient and in the other streams, which differ if the gradient is sparse.
 template <int kWidth>
 struct Places {
   Place<kWidth> grad, own;
@@ -59,19 +61,29 @@ struct Grid {
   const Index* rows;
   bool aligned;
 
+  SCRIPTOPTIM_INLINE bool is_flat() const { return !rows && width == count; }
+
+  // Whether this unit and those before it are full and aligned.
   template <int kWidth>
-  SCRIPTOPTIM_INLINE Places<kWidth> of(Index thread) const {
-    if (!rows && width == count) {
-      const Place<kWidth> place(thread * kWidth, count, aligned, thread * kWidth / kBlock);
-      return {place, place};
-    }
-    const Index per_row = divided_up(width, kWidth), row = thread / per_row,
-                column = thread % per_row * kWidth;
-    const Index length = row * width < count ? width : 0, target = rows && length > 0 ? rows[row] : row;
-    const bool whole = aligned && width % kWidth == 0;
+  SCRIPTOPTIM_INLINE bool is_whole(Index unit) const {
+    return aligned && (is_flat() || (rows && width % kWidth == 0)) && (unit + 1) * kWidth <= count;
+  }
+
+  template <int kWidth>
+  SCRIPTOPTIM_INLINE Places<kWidth> unit(Index unit, bool whole) const {
+    if (whole || width == count) return from<kWidth>(unit * kWidth, count, whole);
+    const Index per_row = divided_up(width, kWidth), start = unit / per_row * width;
+    return from<kWidth>(start + unit % per_row * kWidth, start < count ? start + width : 0, false);
+  }
+
+  // `end` is in the row of `at`.
+  template <int kWidth>
+  SCRIPTOPTIM_INLINE Places<kWidth> from(Index at, Index end, bool whole) const {
+    const auto place = Place<kWidth>::from(at, end, whole);
+    if (is_flat() || (whole && !rows) || place.count == 0) return {place, place};
+    const Index row = at / width, column = at - row * width, target = rows ? rows[row] : row;
     const Index block = target * divided_up(width, kBlock) + column / kBlock;
-    return {{row * width + column, row * width + length, whole},
-            {target * width + column, target * width + length, whole, block}};
+    return {place, {target * width + column, block, place.count, whole}};
   }
 };
 
@@ -134,6 +146,37 @@ struct Registers {
     if constexpr (s + 1 < Part::kStreams) store_all<s + 1>(memory, place, constants);
   }
 };
+
+// Loads this thread's units of the block's chunk, and calls work(places, registers) for each. kTogether of
+// them are loaded before the first is used, so that they are in flight together.
+template <class Part, int kWidth, int kTogether, int kElements, class Work>
+SCRIPTOPTIM_INLINE void for_units(const Memory& memory, const Grid& grid, Index block, Work& work) {
+  constexpr int kUnits = kElements / (kThreads * kWidth);
+#pragma unroll 1
+  for (int done = 0; done < kUnits; done += kTogether) {
+    const Index first = (block * kUnits + done) * kThreads + threadIdx.x;
+    if (grid.is_whole<kWidth>(first + (kTogether - 1) * kThreads)) {
+      Places<kWidth> places[kTogether];
+      Registers<Part, kWidth> registers[kTogether];
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) {
+        places[k] = grid.unit<kWidth>(first + k * kThreads, true);
+        registers[k].load_all(memory, places[k]);
+      }
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) work(places[k], registers[k]);
+      continue;
+    }
+#pragma unroll 1
+    for (int k = 0; k < kTogether; ++k) {
+      const Places<kWidth> places = grid.unit<kWidth>(first + k * kThreads, false);
+      if (places.own.count == 0) return;
+      Registers<Part, kWidth> registers;
+      registers.load_all(memory, places);
+      work(places, registers);
+    }
+  }
+}
 
 }  // namespace scriptoptim::native::cuda
 

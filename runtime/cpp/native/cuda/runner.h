@@ -26,16 +26,18 @@ struct Request {
 
 class Runner {
  public:
-  Runner(const Kernel& kernel, const std::string& folder, Gpu policy, const Proof& proof)
-      : plan(kernel, folder, policy, proof), kernel_(kernel), proof_(proof), staged_(proof) {}
+  Runner(const std::string& folder, Gpu policy, const Proof& proof)
+      : plan(folder, policy, proof), kernel_(proof.kernel), proof_(proof), staged_(proof) {}
 
   // Takes the memory that `update` needs. `batches` is null if the device keeps the counts.
   void reserve(const Batches* batches) {
+    plan.order(batches != nullptr);
     if (!kernel_.update) staged_.reserve(plan.tasks, batches);
   }
 
   // Waits for the devices.
   void add_totals(const Batches& batches, std::vector<double>& totals) {
+    plan.order(true);
     staged_.reserve(plan.tasks, &batches);
     staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, batches, nullptr); }, nullptr);
     staged_.add_totals(plan.tasks, totals);
@@ -65,11 +67,12 @@ class Runner {
           launcher.flush();
           launcher.launch.coefficients = (current = &batches->of(item))->coefficients;
         }
+        const Pointers pointers(item.streams, item.present);
         if (const Index width = code_width(item.streams, item.count)) {
-          const Index blocks = divided_up(threads_for(item.count, width, kBlock), kThreads);
-          launcher.add(task.index, item.count, blocks, item.streams, item.present, width);
+          launcher.add(task.index, blocks_for(item.count, width, kBlock, kChunk), item.count, width,
+                       pointers);
         } else {
-          launcher.add(task.index, item.count, divided_up(item.count, kChunk), item.streams, item.present);
+          launcher.add(task.index, divided_up(item.count, kChunk), item.count, pointers);
         }
       }
       launcher.flush();
@@ -85,9 +88,9 @@ class Runner {
       return task.device == first.device && group.complete;
     };
     if (plan.tasks.size() != count || !std::all_of(plan.tasks.begin(), plan.tasks.end(), fits)) return false;
+    const c10::Device device = proof_.param(first.index).device();
     if (request.counts_on_device) {
       if (kernel_.reach == Reach::kBatch) return false;  // Its batches follow from the counts.
-      const c10::Device device = proof_.param(first.index).device();
       const auto readable = [&](const at::Tensor& number, bool may_be_double) {
         if (!number.defined()) return true;
         const bool typed =
@@ -103,14 +106,14 @@ class Runner {
       for (const at::Tensor& rate : request.rates) {
         if (!readable(rate, true)) return false;
       }
-      if (!tally_.defined() || tally_.device() != device) {
-        if (Queue(*first.device).capturing()) return false;  // Every replay would zero it.
-        unsettled_ = settle();
-        tally_ = table.new_zeros({sizeof(Tally) / sizeof(Index)}, c10::kLong);
-        seen_ = {};
-      }
     }
-    return (measuring_ = plan.measuring(*first.device)) != nullptr;
+    if (!ledger_.defined() || ledger_.device() != device) {
+      if (Queue(*first.device).capturing()) return false;  // Every replay would zero it.
+      unsettled_ = settle();
+      ledger_ = proof_.param(first.index).new_zeros({sizeof(Ledger) / sizeof(double)}, c10::kDouble);
+      seen_ = {};
+    }
+    return (measuring_ = plan.measuring()) != nullptr;
   }
 
   void step_alone(const Request& request, const Batches& batches) {
@@ -120,11 +123,11 @@ class Runner {
       partials += measures * divided_up(proof_.items[task.index].count, kNormChunk);
     // From torch's allocator, which keeps it for this stream's work, or for the graph that is being captured.
     const Index coefficients = request.counts_on_device && kernel_.update ? proof_.items.size() : 0;
-    const std::int64_t bytes =
-        sizeof(Verdict) + coefficients * sizeof(Coefficients) + partials * sizeof(double);
-    scratch_ = proof_.param(plan.tasks.front().index).new_empty({bytes / 8}, c10::kDouble);
-    auto* verdict = static_cast<Verdict*>(scratch_.mutable_data_ptr());
-    auto* prepared = reinterpret_cast<Coefficients*>(verdict + 1);
+    const std::int64_t bytes = coefficients * sizeof(Coefficients) + partials * sizeof(double);
+    const at::Tensor scratch = ledger_.new_empty({bytes / 8});
+    auto* ledger = static_cast<Ledger*>(ledger_.mutable_data_ptr());
+    Verdict* verdict = &ledger->verdict;
+    auto* prepared = static_cast<Coefficients*>(scratch.mutable_data_ptr());
     auto* sums = reinterpret_cast<double*>(prepared + coefficients);
     reserve(request.counts_on_device ? nullptr : &batches);
 
@@ -138,7 +141,7 @@ class Runner {
                       address<float>(request.scale),
                       address<float>(request.found_inf),
                       verdict,
-                      request.tallied ? static_cast<Tally*>(tally_.mutable_data_ptr()) : nullptr};
+                      request.tallied ? &ledger->tally : nullptr};
     queue.launch(measuring_->judge, 1, &judge);
     if (!request.counts_on_device) return update(&batches, nullptr, verdict);
     if (!kernel_.update) {
@@ -152,21 +155,27 @@ class Runner {
   // The steps that the device has judged since the last call, replays of a graph included. Waits for it.
   Tally settle() {
     Tally news = std::exchange(unsettled_, {});
-    if (!tally_.defined()) return news;
+    if (!ledger_.defined()) return news;
     const Tally before = seen_;
-    std::memcpy(&seen_, tally_.cpu().const_data_ptr(), sizeof seen_);
+    seen_ = static_cast<const Ledger*>(ledger_.cpu().const_data_ptr())->tally;
     news.applied += seen_.applied - before.applied;
     news.skipped += seen_.skipped - before.skipped;
     news.last_skipped = seen_.last_skipped;
     return news;
   }
 
-  // Of the last `step_alone`.
-  at::Tensor norm() const { return scratch_.select(0, offsetof(Verdict, norm) / sizeof(double)); }
+  // Of the last `step_alone`, or of its replay.
+  at::Tensor norm() const { return ledger_.select(0, offsetof(Ledger, verdict.norm) / sizeof(double)); }
 
   Plan plan;
 
  private:
+  // What the steps leave on their device. It stays in one place, since a graph holds its address.
+  struct Ledger {
+    Verdict verdict;
+    Tally tally;
+  };
+
   template <class T>
   static const T* address(const at::Tensor& tensor) {
     return tensor.defined() ? static_cast<const T*>(tensor.const_data_ptr()) : nullptr;
@@ -183,8 +192,8 @@ class Runner {
               count / task.rows.numel()};
     std::copy_n(streams.data, kMaxStreams, rows.data);
     rows.data[kGrad] = const_cast<char*>(address<char>(task.values));
-    const Index threads = threads_for(count, rows.width, rows.compact.width > 0 ? kBlock : 1);
-    queue.launch(task.module->rows, divided_up(threads, kThreads), &rows);
+    const int unit = rows.compact.width > 0 ? kBlock : 1;
+    queue.launch(task.module->update, blocks_for(count, rows.width, unit, unit * kThreads), &rows);
   }
 
   void clear() {
@@ -202,8 +211,8 @@ class Runner {
     std::sort(indices.begin(), indices.end());
     for (const std::size_t index : indices) {
       const Item& item = proof_.items[index];
-      launcher.add(unsigned(item.streams.format[kGrad]), item.count, divided_up(item.count, kNormChunk),
-                   item.streams, 1 << kGrad);
+      launcher.add(unsigned(item.streams.format[kGrad]), divided_up(item.count, kNormChunk), item.count,
+                   Pointers(item.streams, 1 << kGrad));
     }
     launcher.flush();
   }
@@ -242,13 +251,8 @@ class Runner {
                const Verdict* verdict) const {
     const auto group = [&](const Task& task) { return proof_.store.slots[task.index].group; };
     for_alike(plan.tasks, group, [&](std::span<const Task> tasks) {
-      Prepare launch{start_of(tasks.front(), request, verdict), prepared, 0, {}};
-      for (const Task& task : tasks) {
-        launch.indices[launch.count++] = task.index;
-        if (launch.count < Prepare::kIndices && &task != &tasks.back()) continue;
-        queue.launch(measuring_->prepare, divided_up(launch.count, kThreads), &launch);
-        launch.count = 0;
-      }
+      Prepare launch{start_of(tasks.front(), request, verdict), prepared, nullptr, true, 0, {}};
+      launch_prepare(queue, measuring_->prepare, launch, tasks, std::mem_fn(&Task::index));
     });
   }
 
@@ -256,7 +260,7 @@ class Runner {
   const Proof& proof_;
   Staged staged_;
   const Module* measuring_ = nullptr;
-  at::Tensor scratch_, tally_;
+  at::Tensor ledger_;
   Tally seen_{}, unsettled_{};
 };
 

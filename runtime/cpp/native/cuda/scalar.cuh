@@ -9,7 +9,6 @@
 #define SCRIPTOPTIM_ARGUMENT const
 #endif
 
-#ifdef __CUDACC_RTC__
 SCRIPTOPTIM_INLINE float from_half(unsigned short half) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
@@ -21,7 +20,18 @@ SCRIPTOPTIM_INLINE unsigned short to_half(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
   return half;
 }
+
+// To the nearest, and a tie to even.
+SCRIPTOPTIM_INLINE unsigned short to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+  unsigned pair;  // The instruction for one number is slower than that for two.
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+  return pair;
+#else
+  const unsigned bits = __float_as_uint(x);
+  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 #endif
+}
 
 namespace scriptoptim::native {
 

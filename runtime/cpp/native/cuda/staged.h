@@ -14,6 +14,7 @@ namespace scriptoptim::native::cuda {
 class Staged {
  public:
   using Tasks = std::span<const Task>;
+  using StartOf = std::function<Start(const Task&)>;
 
   explicit Staged(const Proof& proof) : proof_(proof) {}
 
@@ -22,14 +23,13 @@ class Staged {
     clear();
     if (all.empty()) return;
     sites_.resize(proof_.items.size());
+    numbers_.resize(proof_.items.size());
     has_batches_ = batches != nullptr;
     for_alike(all, std::mem_fn(&Task::device), [&](Tasks tasks) {
-      std::vector<Index> ends{divided_up(tasks.size() * sizeof(Progress), 16) * 16};
+      std::vector<Index> ends{divided_up(tasks.size() * sizeof(Record), 16) * 16};
       std::vector<std::size_t> indices;
       for (const Task& task : tasks) {
-        const Index rows = task.rows.defined() ? task.rows.numel() : 0;
-        sites_[task.index].extents = proof_.extents(task.index, rows);
-        sites_[task.index].rows = rows ? static_cast<const Index*>(task.rows.const_data_ptr()) : nullptr;
+        sites_[task.index] = site_of(task);
         ends.push_back(ends.back() + bytes_for(task));
         indices.push_back(task.index);
       }
@@ -38,16 +38,17 @@ class Staged {
       here.memory = proof_.param(indices.front()).new_empty({ends.back() / 8}, c10::kDouble);
       char* memory = static_cast<char*>(here.memory.mutable_data_ptr());
       for (std::size_t k = 0; k < tasks.size(); ++k) sites_[tasks[k].index].arrays = memory + ends[k];
-      auto* next = reinterpret_cast<Progress*>(memory);
+      here.records = reinterpret_cast<Record*>(memory);
+      int next = 0;
       const bool gathers = tasks.front().form->gather_count > 0;
       for (const auto& cohort : gathers ? batches->cohorts(proof_, indices) : std::vector(1, indices)) {
-        here.cohorts.push_back({next, Index(cohort.size()), {}});
-        for (const std::size_t index : cohort) sites_[index].progress = next++;
+        here.cohorts.push_back({here.records + next, Index(cohort.size()), {}});
+        for (const std::size_t index : cohort) numbers_[index] = next++;
       }
     });
   }
 
-  void run(Tasks all, const std::function<Start(const Task&)>& start_of, const Verdict* verdict) const {
+  void run(Tasks all, const StartOf& start_of, const Verdict* verdict) const {
     auto here = devices_.begin();
     for_alike(all, std::mem_fn(&Task::device), [&](Tasks tasks) {
       const Queue queue(*tasks.front().device);
@@ -56,9 +57,10 @@ class Staged {
       for (int stage = 0; stage < stages; ++stage) {
         for_alike(tasks, std::mem_fn(&Task::module), [&](Tasks alike) {
           const Form& form = *alike.front().form;
-          if (stage < form.stages) refine(queue, alike, stage, start_of);
+          if (stage == 0) enter(queue, alike, here->records);
+          if (stage < form.stages) prepare(queue, alike, here->records, stage + 1 == form.stages, start_of);
           for (int pass = 0; pass < form.pass_count; ++pass) {
-            if (form.passes[pass].stage == stage) walk(queue, alike, pass, verdict);
+            if (form.passes[pass].stage == stage) walk(queue, alike, {pass, 0, here->records, verdict, {}});
           }
         });
         const Form& form = *tasks.front().form;
@@ -78,11 +80,10 @@ class Staged {
   void add_totals(Tasks all, std::vector<double>& totals) const {
     for (const OnDevice& here : devices_) {
       const Index count = here.cohorts.front().count;
-      const at::Tensor fetched = here.memory.narrow(0, 0, count * sizeof(Progress) / 8).cpu();
-      for (const Progress& progress :
-           std::span(static_cast<const Progress*>(fetched.const_data_ptr()), count)) {
+      const at::Tensor fetched = here.memory.narrow(0, 0, count * sizeof(Record) / 8).cpu();
+      for (const Record& record : std::span(static_cast<const Record*>(fetched.const_data_ptr()), count)) {
         for (std::size_t k = 0; k < totals.size(); ++k)
-          totals[k] += progress.facts[all.front().form->first_total + k];
+          totals[k] += record.facts[all.front().form->first_total + k];
       }
     }
   }
@@ -91,28 +92,38 @@ class Staged {
 
  private:
   struct OnDevice {
-    at::Tensor memory;  // Each tensor's Progress, and then its arrays and partial results.
+    at::Tensor memory;  // Each tensor's Record, and then its arrays and partial results.
+    Record* records;
     std::vector<Cohort> cohorts;
   };
 
-  // How a pass goes over a tensor.
-  struct Cut {
-    Site site;
-    Index count, blocks;
-  };
+  Site site_of(const Task& task) const {
+    const Item& item = proof_.items[task.index];
+    const Index row_count = item.sparse ? task.rows.numel() : 0;
+    const auto* rows = item.sparse ? static_cast<const Index*>(task.rows.const_data_ptr()) : nullptr;
+    const Extents extents = proof_.extents(task.index, row_count);
+    return {extents, Index(task.index), code_width(item.streams, item.count), rows, row_count, nullptr};
+  }
 
-  Cut cut(const Task& task, const Pass& pass) const {
-    const Streams& streams = proof_.items[task.index].streams;
-    Cut found{sites_[task.index], sites_[task.index].extents.count(pass.axes), 0};
-    bool coded = false;
-    for (int s = 0; s < proof_.stream_count; ++s)
-      coded |= (pass.read | pass.written) >> s & 1 && is_coded(streams.format[s]);
-    if ((pass.read | pass.written) == 0) found.site.rows = nullptr;
-    found.site.width = found.site.rows ? found.count / task.rows.numel()
-                       : coded         ? code_width(streams, found.count)
-                                       : found.count;
-    found.blocks = pass_blocks(found.count, found.site.width, pass_width(coded));
-    return found;
+  bool has_codes(const Task& task, const Pass& pass) const {
+    const Item& item = proof_.items[task.index];
+    const unsigned streams = item.streams.compact ? (pass.read | pass.written) & item.present : 0;
+    for (int s = 0; streams >> s; ++s) {
+      if (streams >> s & 1 && is_coded(item.streams.format[s])) return true;
+    }
+    return false;
+  }
+
+  Index blocks_of(const Task& task, const Pass& pass) const {
+    const Site& site = sites_[task.index];
+    const Index count = site.extents.count(pass.axes);
+    const bool coded = has_codes(task, pass);
+    return blocks_for(count, site.width(count, pass.read | pass.written, coded), pass_width(coded),
+                      kPassChunk);
+  }
+
+  Folding folding_of(const Task& task, const Pass& pass, const Operand& output) const {
+    return {sites_[task.index].extents, pass.axes, output.axes, Folding::unit(has_codes(task, pass))};
   }
 
   Index bytes_for(const Task& task) const {
@@ -120,74 +131,84 @@ class Staged {
     const Extents& extents = sites_[task.index].extents;
     Index partials = 0;
     for (const Pass& pass : std::span(form.passes, form.pass_count)) {
-      for (const Operand& operand : std::span(pass.operands + pass.inputs, pass.outputs)) {
-        if (operand.fold == Fold::kNone) continue;
-        const Index size = extents.count(operand.axes), parts = parts_for(extents.count(pass.axes) / size);
-        partials = std::max(partials, !operand.axes ? pass.outputs * cut(task, pass).blocks
-                                      : parts > 1   ? size * parts
-                                                    : 0);
+      for (const Operand& output : std::span(pass.operands + pass.inputs, pass.outputs)) {
+        if (output.fold == Fold::kNone) continue;
+        const Index parts = output.axes ? folding_of(task, pass, output).parts : 0;
+        partials = std::max(partials, !output.axes ? (pass.inputs + pass.outputs) * blocks_of(task, pass)
+                                      : parts > 1  ? extents.count(output.axes) * parts
+                                                   : 0);
       }
     }
     const bool doubles = proof_.items[task.index].streams.format[kParam] == Format::kDouble;
     return extents.offset(form.array_axes, form.array_count, doubles ? 8 : 4) + divided_up(partials, 2) * 16;
   }
 
-  void refine(const Queue& queue, Tasks alike, int stage,
-              const std::function<Start(const Task&)>& start_of) const {
+  void enter(const Queue& queue, Tasks tasks, Record* records) const {
+    const Form& form = *tasks.front().form;
+    Launcher<Enter> launcher(queue, tasks.front().module->enter);
+    launcher.launch.records = records;
+    launcher.launch.array_count = form.array_count;
+    std::copy_n(form.array_axes, kMaxArrays, launcher.launch.array_axes);
+    for (const Task& task : tasks) {
+      const Item& item = proof_.items[task.index];
+      Streams streams = item.streams;
+      if (item.sparse)
+        streams.data[kGrad] = static_cast<char*>(const_cast<void*>(task.values.const_data_ptr()));
+      launcher.add(numbers_[task.index], 1, sites_[task.index], Pointers(streams, item.present));
+    }
+    launcher.flush();
+  }
+
+  void prepare(const Queue& queue, Tasks alike, Record* records, bool last, const StartOf& start_of) const {
     const auto same_start = [&](const Task& task) {
       return has_batches_ ? proof_.items[task.index].batch : proof_.store.slots[task.index].group;
     };
     for_alike(alike, same_start, [&](Tasks tasks) {
-      Refine launch{start_of(tasks.front()), stage == 0, stage + 1 == tasks.front().form->stages, 0, {}};
-      for (const Task& task : tasks) {
-        const Site& site = sites_[task.index];
-        launch.tensors[launch.count++] = {site.progress, site.extents, Index(task.index)};
-        if (launch.count < Refine::kTensors && &task != &tasks.back()) continue;
-        queue.launch(task.module->refine, 1, &launch);
-        launch.count = 0;
-      }
+      Prepare launch{start_of(tasks.front()), nullptr, records, last, 0, {}};
+      launch_prepare(queue, tasks.front().module->prepare, launch, tasks,
+                     [&](const Task& task) { return numbers_[task.index]; });
     });
   }
 
-  void walk(const Queue& queue, Tasks tasks, int index, const Verdict* verdict) const {
-    const Form& form = *tasks.front().form;
-    const Pass& pass = form.passes[index];
+  void walk(const Queue& queue, Tasks tasks, const Walk& common) const {
+    const Pass& pass = tasks.front().form->passes[common.pass];
     const Module& module = *tasks.front().module;
-    const auto launch = [&](void* function, int operand, bool with_streams, auto blocks) {
+    const auto launch = [&](void* function, int operand, auto blocks) {
       Launcher<Walk> launcher(queue, function);
-      launcher.launch = {index, operand, pass.axes, {}, form.array_count, {}, verdict, {}};
-      std::copy_n(form.array_axes, kMaxArrays, launcher.launch.array_axes);
-      std::copy_n(pass.operands, kMaxOperands, launcher.launch.operands);
+      launcher.launch = common;
+      launcher.launch.operand = operand;
       for (const Task& task : tasks) {
-        const Item& item = proof_.items[task.index];
-        Streams streams = item.streams;
-        if (item.sparse)
-          streams.data[kGrad] = static_cast<char*>(const_cast<void*>(task.values.const_data_ptr()));
-        const Cut found = cut(task, pass);
-        if (const Index count = blocks(found))
-          launcher.add(task.index, found.count, count, streams, with_streams ? item.present : 0, found.site);
+        if (const Index count = blocks(task)) launcher.add(numbers_[task.index], count);
       }
       launcher.flush();
     };
-    bool walks = pass.written != 0, to_numbers = false;
-    for (int k = pass.inputs; k < pass.inputs + pass.outputs; ++k) {
-      const Operand& operand = pass.operands[k];
-      to_numbers |= !operand.axes;
-      walks |= operand.fold == Fold::kNone || !operand.axes;
-      if (operand.fold == Fold::kNone || !operand.axes) continue;
-      const auto size = [&](const Cut& cut) { return cut.site.extents.count(operand.axes); };
-      const auto parts = [&](const Cut& cut) { return parts_for(cut.count / size(cut)); };
-      launch(module.reduce, k, true,
-             [&](const Cut& cut) { return divided_up(size(cut) * parts(cut), kThreads); });
-      launch(module.fold, k, false,
-             [&](const Cut& cut) { return parts(cut) > 1 ? divided_up(size(cut), kThreads) : 0; });
+    const int end = pass.inputs + pass.outputs;
+    bool walks = pass.written != 0;
+    for (int k = pass.inputs; k < end; ++k) {
+      const Operand& output = pass.operands[k];
+      if (output.fold == Fold::kNone || !output.axes) {
+        walks = true;
+        continue;
+      }
+      launch(module.reduce, k, [&](const Task& task) {
+        const Folding folding = folding_of(task, pass, output);
+        return divided_up(Index(folding.lanes) * folding.parts, kThreads);
+      });
+      launch(module.finish, k, [&](const Task& task) {
+        const Index size = sites_[task.index].extents.count(output.axes);
+        return folding_of(task, pass, output).parts > 1 ? divided_up(size, kThreads) : 0;
+      });
     }
-    if (walks) launch(module.pass, 0, true, [](const Cut& cut) { return cut.blocks; });
-    if (to_numbers) launch(module.total, 0, false, [](const Cut&) { return Index(1); });
+    if (walks) launch(module.pass, 0, [&](const Task& task) { return blocks_of(task, pass); });
+    for (int k = pass.inputs; k < end; ++k) {
+      if (!pass.operands[k].axes) launch(module.total, k, [](const Task&) { return Index(1); });
+    }
   }
 
   const Proof& proof_;
-  std::vector<Site> sites_;  // By parameter.
+  // By parameter.
+  std::vector<Site> sites_;
+  std::vector<int> numbers_;  // Of its record.
   std::vector<OnDevice> devices_;
   bool has_batches_ = false;
 };
