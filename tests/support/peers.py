@@ -11,11 +11,14 @@ import warnings
 import torch
 
 
+class Missing(Exception):
+    """A GPU machine may have no network, and so lack a package. Elsewhere that is a failure."""
+
+
 def _from(module, name):
-    """A GPU machine may have no network, and so lack the package. Elsewhere that is a failure."""
     package = module.partition(".")[0]
-    if torch.cuda.is_available() and package not in sys.modules and not importlib.util.find_spec(package):
-        importlib.import_module("pytest").skip(f"needs {package}")
+    if torch.version.cuda and package not in sys.modules and not importlib.util.find_spec(package):
+        raise Missing(package)
     if package == "timm":  # Its own `__init__` imports torchvision, which its optimizers do not need.
         folder = sys.modules["timm"].__path__[0] if "timm" in sys.modules else None
         folder = folder or importlib.util.find_spec("timm").submodule_search_locations[0]
@@ -73,6 +76,27 @@ class RowWiseAdagrad(torch.optim.Optimizer):
                 multiplier = (lr / (sums[rows].sqrt() + group["eps"]))[:, None]
                 w[rows] = (1 - (multiplier if coupled else lr) * decay) * w[rows] - multiplier * g
                 p.copy_(w.view(p.shape))
+
+
+class OurCpuKernel(torch.optim.Optimizer):
+    """In place of a missing package, for tensors on any device. CI holds that kernel to the package."""
+
+    def __init__(self, make, groups):
+        twins = [{**group, "params": [p.to("cpu", copy=True) for p in group["params"]]} for group in groups]
+        self.on_cpu = make(twins)
+        super().__init__([dict(group) for group in groups], {"lr": self.on_cpu.defaults["lr"]})
+
+    def step(self):
+        pairs = []
+        for group, twin in zip(self.param_groups, self.on_cpu.param_groups, strict=True):
+            twin["lr"] = group["lr"]
+            pairs += zip(group["params"], twin["params"], strict=True)
+        self.on_cpu.step(grads=[None if p.grad is None else p.grad.cpu() for p, _ in pairs])
+        for p, twin in pairs:
+            p.copy_(twin)
+            self.state[p] = {
+                key: value.to(p.device) for key, value in self.on_cpu.state.get(twin, {}).items()
+            }
 
 
 _MAKERS = {

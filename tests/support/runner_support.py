@@ -50,11 +50,15 @@ def command(runner, job, data, out, *flags):
     ]
 
 
+# A GPU's driver may lie there.
+FOR_A_DRIVER = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+
+
 def run(arguments, env=None, **options):
     """Runs with an empty environment, unless given one."""
     return subprocess.run(
         [str(part) for part in arguments],
-        env=env or {},
+        env=FOR_A_DRIVER | (env or {}),
         capture_output=True,
         text=True,
         timeout=TIMEOUT,

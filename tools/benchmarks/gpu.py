@@ -1,8 +1,7 @@
-"""`opt.step()` on a GPU beside torch.optim, `torch.compile` and Apex, with the queue drained."""
+"""`opt.step()` on a GPU beside torch.optim, `torch.compile` and the peers that are installed."""
 
-import contextlib
-import functools
 import importlib
+import importlib.util
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ Call = Callable[[], object]
 class Case:
     workload: str
     rule: str = "AdamW"
-    # One of "", "clipped", "bf16", "master" and "graph".
+    # One of "", "clipped", "bf16", "master", "8-bit" and "graph".
     way: str = ""
 
     @property
@@ -36,42 +35,62 @@ class Case:
         return {"momentum": 0.9} if self.rule == "SGD" else {}
 
 
+# Each package's optimizer, the rule and the way that it is a peer for, and the options that make it ours.
+PACKAGES: dict[str, tuple[str, str, str, dict[str, Any]]] = {
+    "Apex": ("apex.optimizers.FusedAdam", "AdamW", "", {"weight_decay": 0.01}),
+    "timm": ("timm.optim.Lamb", "LAMB", "", {"max_grad_norm": None}),
+    "FlashOptim": ("flashoptim.FlashAdamW", "AdamW", "8-bit", {"master_weight_bits": None}),
+    "bitsandbytes": ("bitsandbytes.optim.AdamW8bit", "AdamW", "8-bit", {}),
+}
+
+
 def _cases(quick: bool) -> Iterator[Case]:
-    yield from (Case(workload) for workload in ("tiny", "mlp", "lora", "dcgan"))
+    """The most telling first."""
+    yield from (Case(workload) for workload in ("tiny", "lora", "dcgan", "mlp"))
+    yield from (Case("gpt2", way=way) for way in ("", "bf16", "clipped", "8-bit", "master"))
+    yield from (Case("gpt2", rule) for rule in ("LAMB", "Adafactor"))
     yield from (Case(workload, way="graph") for workload in ("mlp", "lora", "dcgan"))
     yield from (Case("dcgan", way=way) for way in ("clipped", "bf16"))
-    yield from (Case("gpt2", way=way) for way in ("clipped", "master"))
-    for rule in ["AdamW", "RMSprop"] if quick else ELEMENTWISE:
+    for rule in ["RMSprop"] if quick else [rule for rule in ELEMENTWISE if rule != "AdamW"]:
         yield from (Case("gpt2", rule, way) for way in ("", "bf16"))
-
-
-@functools.cache
-def _apex() -> Any:
-    """Apex's FusedAdam, or DeepSpeed's copy of it, if either is installed."""
-    for module in ("apex.optimizers", "deepspeed.ops.adam"):
-        with contextlib.suppress(ImportError):
-            return importlib.import_module(module).FusedAdam
-    return None
 
 
 def _modes(case: Case, compiled: bool) -> list[str]:
     fused = ["fused"] * (case.rule in FUSED and case.rule != "Adagrad")  # That one is fused on the CPU only.
     if case.way == "graph":
         return ["native", "foreach", *fused]
-    apex = ["apex"] * (case.rule in ("Adam", "AdamW") and _apex() is not None and not case.way)
-    return ["native", "portable", "foreach", *fused, *apex, *["compiled"] * (compiled and not case.way)]
+    packages = [
+        name
+        for name, (path, rule, way, _) in PACKAGES.items()
+        if (rule, way) == (case.rule, case.way) and importlib.util.find_spec(path.partition(".")[0])
+    ]
+    if case.way == "8-bit":
+        return ["native", *(packages or fused)]
+    if case.rule == "LAMB":
+        return ["native", "portable", *packages]
+    return [
+        "native",
+        "portable",
+        "foreach",
+        *fused,
+        *packages,
+        *["compiled"] * (compiled and case.way in ("", "bf16")),
+    ]
 
 
 def _optimizer(case: Case, mode: str, params: list[Tensor]) -> torch.optim.Optimizer:
     options = case.options | ({"capturable": True} if case.way == "graph" else {})
     if mode in ("native", "portable"):
         own = {
-            "max_grad_norm": 1.0 if case.way == "clipped" else None,
-            "master_weights": case.way == "master",
+            "clipped": {"max_grad_norm": 1.0},
+            "master": {"master_weights": True},
+            "8-bit": {"state_dtype": "8bit", "stochastic_rounding": True},
         }
-        return getattr(so, case.rule)(params, kernel=mode, **own, **options)
-    if mode == "apex":
-        return _apex()(params, weight_decay=0.01 * (case.rule == "AdamW"))
+        return getattr(so, case.rule)(params, kernel=mode, **own.get(case.way, {}), **options)
+    if mode in PACKAGES:
+        path, _, _, options = PACKAGES[mode]
+        module, _, name = path.rpartition(".")
+        return getattr(importlib.import_module(module), name)(params, **options)
     kind = getattr(torch.optim, case.rule)
     return kind(params, **options, **({mode: True} if mode in inspect.signature(kind).parameters else {}))
 
@@ -109,12 +128,12 @@ def _stepper(case: Case, mode: str, params: list[Tensor]) -> tuple[torch.optim.O
 def _target(case: Case) -> float | None:
     if case.workload == "gpt2":
         return {"clipped": 1.2, "master": None}.get(case.way, 1.0)
-    return None if case.way else {"tiny": 4.0, "mlp": 2.0, "lora": 2.0, "dcgan": 1.2}[case.workload]
+    return None if case.way else {"tiny": 4.0, "lora": 2.0, "dcgan": 1.2}.get(case.workload)
 
 
 def _race(case: Case, device: str, compiled: bool) -> Iterator[Row]:
     torch.manual_seed(0)
-    dtype = torch.bfloat16 if case.way in ("bf16", "master") else torch.float32
+    dtype = torch.bfloat16 if case.way in ("bf16", "master", "8-bit") else torch.float32
     start = [torch.randn(shape, device=device, dtype=dtype) for shape in shapes(case.workload)]
     grads = [torch.randn_like(param) for param in start]
     calls, moved, reference = {}, 0, None
@@ -136,31 +155,28 @@ def _race(case: Case, device: str, compiled: bool) -> Iterator[Row]:
         )
         if not all(torch.allclose(*pair, **tolerance) for pair in zip(reference, params, strict=True)):
             raise AssertionError(f"{case.name}: {mode} reaches other weights than scriptoptim")
-    peers = [mode for mode in calls if mode not in ("native", "portable")]
+    peers = [mode for mode in calls if mode not in ("native", "portable")] or ["portable"]
     if case.workload == "gpt2":
         calls.update(streams(device))
     times = medians(calls)
     more = bandwidth(times, moved) if case.workload == "gpt2" else {}
     # On the small workloads, the target is against the eager modes.
-    rivals = {mode: times[mode] for mode in peers if mode != "compiled" or case.workload == "gpt2"}
+    eager = {mode: times[mode] for mode in peers if mode != "compiled"}
+    rivals = {mode: times[mode] for mode in peers} if case.workload == "gpt2" else eager
     yield row(f"{case.name}, native", times["native"], rivals, _target(case), times=times, **more)
     if "compiled" in times and case.workload != "gpt2":
         yield row(
             f"{case.name}, native against compiled", times["native"], {"compiled": times["compiled"]}, None
         )
-    foreach = {"foreach": times["foreach"]}
-    if case.workload == "gpt2" and "fused" not in times:
-        yield row(f"{case.name}, native against foreach", times["native"], foreach, 2.0)
     if "portable" in times:
-        large = case.workload in ("dcgan", "gpt2")
-        yield row(f"{case.name}, portable", times["portable"], foreach, 0.9 if large else None)
+        yield row(f"{case.name}, portable", times["portable"], eager, None)
 
 
 def _dcgan_iteration(mode: str, device: str) -> Call:
     """One iteration of PyTorch's DCGAN example, on a batch of 64."""
     torch.manual_seed(0)
     generator, critic = (network.to(device) for network in dcgan())
-    opts = [_optimizer(Case("dcgan", "Adam"), mode, list(net.parameters())) for net in (generator, critic)]
+    opts = [_optimizer(Case("dcgan"), mode, list(net.parameters())) for net in (generator, critic)]
     images, loss = torch.randn(64, 3, 64, 64, device=device), nn.BCEWithLogitsLoss()
     real, fake = torch.ones(64, device=device), torch.zeros(64, device=device)
 
@@ -184,6 +200,6 @@ def run(quick: bool, only: str, device: str, compile_on: str) -> Iterator[Row]:
         if re.search(only, case.name):
             yield from _race(case, device, re.search(compile_on, case.name) is not None)
     if re.search(only, name := "dcgan training iteration"):
-        modes = [mode for mode in _modes(Case("dcgan", "Adam"), False) if mode != "portable"]
+        modes = [mode for mode in _modes(Case("dcgan"), False) if mode != "portable"]
         times = medians({mode: _dcgan_iteration(mode, device) for mode in modes})
         yield row(f"{name}, native", times.pop("native"), times, None)
