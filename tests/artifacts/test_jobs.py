@@ -62,7 +62,6 @@ def check_training(path, model, loss, batch):
     return job
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
 def test_trains_as_eager_does(case, path):
     model, loss, batch = CASES[case]()
@@ -71,7 +70,6 @@ def test_trains_as_eager_does(case, path):
     torch.testing.assert_close(job.eval()(*inputs), model.eval()(*inputs))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(
     "case", ["two-inputs", "frozen", "tied", "batch-norm", "dropout", "sparse", "no-loss"]
 )

@@ -32,6 +32,8 @@ def assert_ends_as_stored(params, folder, name):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_an_artifact_steps_on(folder, name, kernel):
+    if (name, kernel) == ("sliced_prodigy", "native"):
+        pytest.skip("it has no native kernel")
     module = so.load(folder / f"{name}.pt", kernel=kernel)
     for step in LATER:
         assert module.step(grads(step))
@@ -39,8 +41,11 @@ def test_an_artifact_steps_on(folder, name, kernel):
     assert_ends_as_stored(module.params(), folder, name)
 
 
-def test_an_artifact_is_served(folder, name, processes):
-    with connect(processes.serve(folder / f"{name}.pt", kernel="portable").address) as server:
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_an_artifact_is_served(folder, name, kernel, processes):
+    if (name, kernel) == ("sliced_prodigy", "native"):
+        pytest.skip("it has no native kernel")
+    with connect(processes.serve(folder / f"{name}.pt", kernel=kernel).address) as server:
         for step in LATER:
             assert server.push(grads(step))
         assert_ends_as_stored(server.pull(), folder, name)

@@ -7,6 +7,7 @@ import copy
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import pytest
@@ -107,6 +108,19 @@ def test_an_interrupted_run_finishes(folder, runner, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "interrupted.pt"), weights(tmp_path / "job.pt"))
 
 
+@both_kernels
+def test_a_server_resumes_from_its_checkpoint(folder, kernel, expected, processes, tmp_path):
+    if folder.name == "format1":
+        pytest.skip("its fixtures have no checkpoint of a server")
+    checkpoint = shutil.copy(folder / "served.pt", tmp_path)
+    with connect(
+        processes.serve(folder / "job.pt", "--checkpoint", checkpoint, kernel=kernel).address
+    ) as server:
+        stored.push_gradients(server, MORE_STEPS - stored.SERVED_STEPS)
+        assert server[0].describe()["last_step"][kernel] == 4
+        torch.testing.assert_close(server.pull(), expected)
+
+
 kinds = pytest.mark.parametrize(
     ("name", "kernel"),
     [
@@ -134,7 +148,6 @@ def test_each_kind_steps_on_with_its_own_parameters_and_with_bound_ones(folder, 
         torch.testing.assert_close(params, kind.expected(LATER.stop))
 
 
-@pytest.mark.sampled
 @kinds
 def test_each_kind_is_served(folder, name, kernel, processes):
     kind = KINDS[name]

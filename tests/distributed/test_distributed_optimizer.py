@@ -33,7 +33,6 @@ import scriptoptim as so
 from scriptoptim.distributed import DistributedOptimizer
 
 
-@pytest.mark.sampled
 @paths
 @pytest.mark.parametrize("scheduler", ["StepLR", "OneCycleLR"])
 @on_trainer

@@ -207,7 +207,6 @@ def _train(optimizer, rrefs, iterations):
             optimizer.step(context)
 
 
-@pytest.mark.sampled
 @paths
 @pytest.mark.parametrize("consistency", ["serialized", "hogwild"])
 @on_trainer

@@ -138,7 +138,6 @@ def tie_state_through_data(opt, params):
     opt.state[params[1]]["exp_avg"].data = opt.state[params[4]]["exp_avg"].data
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("tie", [tie_parameters, tie_halves_of_parameters, tie_state, tie_state_through_data])
 @pytest.mark.parametrize("name", ["Adam", "NAdam"])
 def test_tensors_that_come_to_share_memory_are_stepped_in_turn(kernel, name, tie):

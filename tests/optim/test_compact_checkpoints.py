@@ -229,7 +229,6 @@ def largest_allocation(action):
     return max(allocations(action))
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("name", RULES)
 def test_no_rule_widens_the_whole_state_at_once(name):
     params = [torch.ones(128, 256, dtype=BF16) for _ in range(48)]

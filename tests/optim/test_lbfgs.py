@@ -240,7 +240,6 @@ def test_a_closure_that_raises_leaves_the_state_as_it_was():
     step_both(ours, theirs)
 
 
-@pytest.mark.sampled
 @both_searches
 @pytest.mark.parametrize("load", [jit.load, so.load])
 @pytest.mark.parametrize("maximize", [False, True])

@@ -86,7 +86,6 @@ def rates(schedule, steps):
     return found
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize("case", CASES)
 def test_equals_torch_across_save_and_load(case, tmp_path):
     pair = Pair(CASES[case])

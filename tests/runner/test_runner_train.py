@@ -169,7 +169,6 @@ def plain_weights():
     return dict(model.state_dict())
 
 
-@pytest.mark.sampled
 @pytest.mark.parametrize(("form", "protocol"), [*((form, 2) for form in SAVED_AS), ("OrderedDict", 5)])
 def test_data_as_people_save_it(runner, job, out, tmp_path, plain_weights, form, protocol):
     data = save_data(tmp_path / "data.pt", SAVED_AS[form](*examples()), pickle_protocol=protocol)

@@ -1,21 +1,25 @@
 """The runs that the fixtures were stored from. Given a folder, it stores them in today's format."""
 
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import zipfile
 from pathlib import Path
 
 import torch
 from runner_support import command
+from serving import Processes
 from stored_additions import store_additions
 from stored_kinds import KINDS, wave
 from torch import nn
 
 import scriptoptim as so
+from scriptoptim.distributed import connect
 
-STORED_STEPS = 4
+STORED_STEPS, SERVED_STEPS = 4, 2
 # The run prints more than a pipe holds, so it cannot end before it is stopped.
 RUNNER_FLAGS = ["--epochs", 150, "--batch-size", 5, "--seed", 3]
 
@@ -84,6 +88,26 @@ def store_kinds(folder):
         _drop_source_locations(folder / f"{name}.pt")
 
 
+def store_checkpoint(folder, runner):
+    """What a server writes after `SERVED_STEPS` more steps of the stored job."""
+    with tempfile.TemporaryDirectory() as logs, Processes(runner, Path(logs)) as processes:
+        served = processes.serve(folder / "job.pt", "--checkpoint", Path(logs, "served.pt"))
+        with connect(served.address) as server:
+            push_gradients(server, SERVED_STEPS)
+            server.checkpoint()
+        shutil.copy(Path(logs, "served.pt"), folder)
+    _drop_source_locations(folder / "served.pt")
+
+
+def push_gradients(server, steps):
+    layers = model()
+    for _ in range(steps):
+        for param, value in zip(layers.parameters(), server.pull(), strict=True):
+            param.data = value
+        backward(layers)
+        assert server.push([param.grad for param in layers.parameters()])
+
+
 def store(folder):
     from scriptoptim._runner.build import build_runner
 
@@ -114,6 +138,7 @@ def store(folder):
     assert process.returncode == 128 + signal.SIGTERM
     for name in ("optimizer.pt", "job.pt", "interrupted.pt"):
         _drop_source_locations(folder / name)
+    store_checkpoint(folder, build_runner())
 
 
 if __name__ == "__main__":

@@ -22,11 +22,22 @@ def _combined(params):
     return so.combine(parts, schedule=so.schedules.StepLR(3, 0.5), max_grad_norm=1.0)
 
 
+def _combined_compact(params):
+    compact = {"lr": 0.05, "stochastic_rounding": True}
+    parts = [
+        so.AdamW(params[:1], state_dtype="8bit", **compact),
+        so.Lion(params[1:], state_dtype=torch.float32, **compact),
+    ]
+    return so.combine(parts, skip_nonfinite=True)
+
+
 ADDITIONS = {
     "compact": lambda params: so.AdamW(params, lr=0.05, state_dtype="8bit"),
     "schedule_free": _schedule_free,
     "prodigy": lambda params: so.Prodigy(params, d0=1e-2),
+    "sliced_prodigy": lambda params: so.Prodigy(params, d0=1e-2, slice_p=3),
     "combined": _combined,
+    "combined_compact": _combined_compact,
 }
 
 
