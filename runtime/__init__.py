@@ -30,7 +30,7 @@ from scriptoptim._optim import (
 )
 from scriptoptim._optim import BUILT_IN as _BUILT_IN
 from scriptoptim._optim.combined import combine
-from scriptoptim._optim.own import rule
+from scriptoptim._optim.own.decorator import rule
 from scriptoptim.scripted.batch import Batch
 
 __all__ = [
@@ -67,5 +67,5 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, so give them the one that will not move.
-for _face in (Optimizer, *_BUILT_IN.values()):
-    _face.__module__ = __name__
+for _class in (Optimizer, *_BUILT_IN.values()):
+    _class.__module__ = __name__

@@ -11,10 +11,9 @@ from typing import IO, Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from scriptoptim import _forks
-from scriptoptim._combination import attach_mutex, parts_of
+from scriptoptim._facts import engine_of, lock_owners, sources_of, state_tensors
 from scriptoptim._files.archive import check_loadable, damaged_record
 from scriptoptim._files.atomic import replacing
 from scriptoptim._files.omissions import omissions
@@ -35,15 +34,9 @@ def _is_artifact(module: Any) -> bool:
     return bool(module._c._has_method("describe"))
 
 
-def engine_of(module: jit.ScriptModule) -> jit.ScriptModule:
-    """The engine of a job, or the module itself."""
-    engine: jit.ScriptModule = getattr(module, "engine", module)
-    return engine
-
-
 def _write_checked(module: jit.ScriptModule, file: IO[bytes]) -> None:
     engine = engine_of(module)
-    state = tree_leaves([part._get_tensors() for part in parts_of(engine)])
+    state = state_tensors(engine)
     tensors = {*engine.params(), *state, *module.parameters(), *module.buffers(), *module.host_state.values()}
     write_module(module, list(tensors), file)
     check_loadable(file)
@@ -97,7 +90,7 @@ def save(
     else:
         _write_to_stream(module, path)
     if isinstance(source, Optimizer):
-        source._sync()  # Lets go of the parameters, if torch is set to swap them.
+        source._driver.sync()  # Lets go of the parameters, if torch is set to swap them.
 
 
 def _verify(file: str | IO[bytes], name: str) -> None:
@@ -139,18 +132,19 @@ def _read(path: File, map_location: Any) -> jit.ScriptModule:
     return module
 
 
-def _attach(parts: list[Any], kernel: str) -> None:
+def _attach(engine: Any, kernel: str) -> bool:
     """Asking for "native" lets a part whose rule has no such kernel stay portable, if another has one."""
-    lacking = []
-    for part in parts:
+    sources, params, lacking, native = sources_of(engine), engine.params(), [], False
+    for source in sources:
         try:
-            kernels.attach(part, part.params(), kernel, announce=False)
+            native |= kernels.attach(source, source.module._c, params, kernel, announce=False)
         except BuildError as error:
             if not isinstance(error.__context__, NoKernel):
                 raise
             lacking.append(error)
-    if len(lacking) == len(parts):
+    if len(lacking) == len(sources):
         raise lacking[0]
+    return native
 
 
 @torch.inference_mode(False)  # Tensors made in inference mode could not be stepped outside it.
@@ -161,12 +155,9 @@ def load(
     kernels.requested(kernel)
     module = _read(path, map_location)
     engine = engine_of(module)
-    parts = parts_of(engine)
-    _attach(parts, kernel)
-    if engine.format > 1:
-        for part in parts:
-            _forks.guard(part)
-    if parts[0] is not engine:
-        attach_mutex(engine)
-        _forks.guard(engine, outer=True)
+    native = _attach(engine, kernel)
+    for owner in lock_owners(engine):
+        _forks.guard(owner)
+        if native:
+            kernels.attach_mutex(owner._c)
     return module

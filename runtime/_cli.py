@@ -8,14 +8,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from scriptoptim._artifact import engine_of, load
-from scriptoptim._combination import parts_of
+from scriptoptim._artifact import load
+from scriptoptim._facts import Source, sources_of
 from scriptoptim._native import kernels
 from scriptoptim._native.errors import BuildError, NoKernel
-from scriptoptim._optim import BUILT_IN
 from scriptoptim._runner import build, bundle, shipping, summary
 from scriptoptim._sdk.folder import write_sdk
-from scriptoptim._sdk.makers import engines
+from scriptoptim._sdk.makers import built_in_templates
 
 _log = logging.getLogger("scriptoptim")
 
@@ -33,22 +32,18 @@ def _open(path: Path) -> Any:
         raise _InputError(error) from None
 
 
-def _built_in_modules() -> dict[str, Any]:
-    return {name: engine for face in BUILT_IN.values() for name, engine in engines(face)}
-
-
-def _engines(modules: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def _sources(modules: dict[str, Any]) -> Iterator[tuple[str, Source]]:
     for name, module in modules.items():
-        parts = parts_of(engine_of(module))
-        for place, part in enumerate(parts):
-            yield (name if len(parts) == 1 else f"{name}, part {place}"), part
+        sources = sources_of(module)
+        for place, source in enumerate(sources):
+            yield (name if len(sources) == 1 else f"{name}, part {place}"), source
 
 
-def _build_kernels(modules: dict[str, Any]) -> list[Path]:
+def _build_kernels(sources: dict[str, Source]) -> list[Path]:
     built = []
-    for name, engine in _engines(modules):
+    for name, source in sources.items():
         try:
-            built.append(kernels.build_kernel(engine))
+            built.append(kernels.build_kernel(source))
             _log.info("%s: native kernel: loaded and tried, for %s", name, built[-1].stem.rpartition("-")[2])
         except NoKernel as error:
             _log.info("%s: stays portable: %s", name, error)
@@ -57,7 +52,7 @@ def _build_kernels(modules: dict[str, Any]) -> list[Path]:
 
 def _build(arguments: argparse.Namespace) -> None:
     artifacts = list(dict.fromkeys(arguments.artifacts))
-    modules = {str(path): _open(path) for path in artifacts}
+    sources = dict(_sources({str(path): _open(path) for path in artifacts}))
     folder = arguments.bundle or arguments.sdk
     if arguments.gpu and folder is None:
         raise _InputError("--gpu says what a bundle or an SDK holds: pass --bundle DIR or --sdk DIR too")
@@ -69,11 +64,13 @@ def _build(arguments: argparse.Namespace) -> None:
     except ValueError as error:
         raise _InputError(error) from None
     if arguments.sdk is not None:
-        print(write_sdk(folder, dict(_engines(modules)), arguments.gpu))
+        print(write_sdk(folder, sources, arguments.gpu))
         return
     runner = build.build_runner()
     build.build_package()
-    built = _build_kernels(modules or _built_in_modules())
+    built = _build_kernels(
+        sources or {name: template.part for name, template in built_in_templates().items()}
+    )
     print(runner if folder is None else bundle.write_bundle(folder, artifacts, built, arguments.gpu))
 
 

@@ -1,28 +1,56 @@
-"""What a host needs to know about an engine of any format."""
+"""What Python needs to know about an artifact. It alone tells the formats apart."""
 
 import json
 from typing import Any, NamedTuple
 
-from scriptoptim.scripted.state.store import Recipe
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from scriptoptim.scripted.jit import ScriptModule
 
 
-class Facts(NamedTuple):
+class Source(NamedTuple):
+    """A rule's name, and the module that has its graphs and takes its kernel."""
+
     rule: str
-    # One for each parameter, empty if it has none.
-    names: list[str]
-    recipe: Recipe
-    # Whether the rule evaluates the loss itself, as LBFGS does.
-    searches: bool
-    native: bool
+    module: ScriptModule
 
 
-def facts_of(engine: Any) -> Facts:
-    if engine.format > 1:
-        recipe = Recipe(*engine._recipe())
-        return Facts(
-            engine._rule_name(), engine._param_names(), recipe, engine._searches(), engine._is_native()
-        )
-    # Format 1 has no accessors.
-    said = json.loads(engine.describe())
-    recipe = Recipe(*(said[name] for name in Recipe._fields))
-    return Facts(said["rule"], said["names"], recipe, said["rule"] == "LBFGS", said["kernel"] == "native")
+def engine_of(module: Any) -> Any:
+    """The engine of a job, or the module itself."""
+    return getattr(module, "engine", module)
+
+
+def param_names(engine: Any) -> list[str]:
+    """Empty for a parameter that has none."""
+    return list(json.loads(engine.describe())["names"])
+
+
+def searches(engine: Any) -> bool:
+    """Whether the rule evaluates the loss itself."""
+    return bool(engine._searches() if engine.format > 1 else json.loads(engine.describe())["rule"] == "LBFGS")
+
+
+def _old_parts(engine: Any) -> list[Any]:
+    """Before format 3, a combination's parts were whole engines."""
+    return list(engine.parts.children()) if hasattr(engine, "parts") else [engine]
+
+
+def sources_of(artifact: Any) -> list[Source]:
+    """One for each part."""
+    if (engine := engine_of(artifact)).format >= 3:
+        return list(map(Source, engine._rule_names(), engine.parts.children()))
+    return [Source(json.loads(part.describe())["rule"], part) for part in _old_parts(engine)]
+
+
+def state_tensors(engine: Any) -> list[Tensor]:
+    return tree_leaves(
+        engine._states() if engine.format >= 3 else [part._get_tensors() for part in _old_parts(engine)]
+    )
+
+
+def lock_owners(engine: Any) -> list[Any]:
+    """The modules that have a `lock`, in the order in which a step takes them. Format 1's is its kernel's."""
+    if engine.format >= 3:
+        return [engine.shared]
+    return list(dict.fromkeys([engine, *_old_parts(engine)])) if engine.format == 2 else []

@@ -5,22 +5,20 @@ import threading
 import weakref
 from typing import Any
 
-# Whatever has the methods `_hold()` and `_release(in_child)`.
-_guarded: "weakref.WeakSet[Any]" = weakref.WeakSet()
-# Those whose steps take the locks of others, and which must so be held first.
-_outer: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Whatever has the methods `_hold()` and `_release(in_child)`, in the order in which they are held.
+_guarded: "weakref.WeakKeyDictionary[Any, None]" = weakref.WeakKeyDictionary()
 _held: list[Any] = []
 # Two threads may fork at once.
 _turn = threading.Lock()
 
 
-def guard(holder: Any, outer: bool = False) -> None:
-    (_outer if outer else _guarded).add(holder)
+def guard(holder: Any) -> None:
+    _guarded[holder] = None
 
 
 def _hold_all() -> None:
     _turn.acquire()
-    for holder in [*_outer, *_guarded]:
+    for holder in list(_guarded):
         holder._hold()
         _held.append(holder)
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scriptoptim._facts import facts_of
+from scriptoptim._facts import param_names, searches
 from scriptoptim._native.toolchain import TORCH
 from scriptoptim._source import define, rewrite
 from scriptoptim._weight_names import weight_names
@@ -159,10 +159,10 @@ def _job_class(schema: torch.FunctionSchema, has_criterion: bool) -> type[Job]:
     return _job_classes[key]
 
 
-def _first_stray(engine: Any, names: list[str], *owners: nn.Module) -> str | None:
+def _first_stray(engine: Any, *owners: nn.Module) -> str | None:
     """The label of a parameter of the engine that none of `owners` has."""
     owned = {param for owner in owners for param in owner.parameters()}
-    for index, (param, name) in enumerate(zip(engine.params(), names, strict=True)):
+    for index, (param, name) in enumerate(zip(engine.params(), param_names(engine), strict=True)):
         if param not in owned:
             return f"the optimizer's parameter {index}{f' ({name})' if name else ''}"
     return None
@@ -170,7 +170,7 @@ def _first_stray(engine: Any, names: list[str], *owners: nn.Module) -> str | Non
 
 def check_whole(job: Any) -> None:
     """Refuses a job whose model would be saved without the training that its optimizer has done."""
-    if stray := _first_stray(job.engine, facts_of(job.engine).names, job.model, job.criterion):
+    if stray := _first_stray(job.engine, job.model, job.criterion):
         raise ValueError(
             f"{stray} is not that of the job's model, as after bind(), a copy or a conversion: pass model= "
             "and loss= for the model that it steps, or bind() the job to its own model's parameters"
@@ -195,11 +195,10 @@ def make_job(engine: Any, model: nn.Module, loss: Any) -> jit.ScriptModule:
     schema = model._c._get_method("forward").schema
     with _compiling("loss", "Mend that, or compute the loss in the model and pass no loss"):
         criterion = _scripted(_criterion(loss, schema.returns[0].type))
-    facts = facts_of(engine)
-    if stray := _first_stray(engine, facts.names, model, criterion):
+    if stray := _first_stray(engine, model, criterion):
         raise ValueError(f"{stray} is not the model's: build the optimizer from this model's parameters")
     with _compiling("job", "A loss must take the model's output and one target tensor, and return a tensor"):
-        job = _job_class(schema, loss is not None)(engine, model, criterion, facts.searches, names)
+        job = _job_class(schema, loss is not None)(engine, model, criterion, searches(engine), names)
         job.training = model.training
         scripted: jit.ScriptModule = jit.script(job)
     return scripted

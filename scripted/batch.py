@@ -32,7 +32,7 @@ class Batch:
         self.scalars = scalars
         self.step = step
         # Only a kernel's graph sets it, to show what `Adapting._measure_all` returns.
-        self.totals = [step][:0]
+        self.totals = [params][:0]
 
 
 class Traits(NamedTuple):
@@ -58,6 +58,10 @@ class Traits(NamedTuple):
     never_negative: list[str]
     # Entries whose difference is far smaller than they are. Where a state has them all, they stay wide.
     cancelling: list[str]
+    # The entries that `init` makes whatever the options are. A saved state that lacks one is another rule's.
+    required: list[str]
+    # Whether it picks a tensor by its place in the batch, as a rule does that expects only one.
+    picks_tensors: bool
 
 
 def is_elementwise(traits: Traits) -> bool:

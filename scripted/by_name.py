@@ -7,89 +7,103 @@ from typing import NamedTuple
 from torch import nn
 
 from scriptoptim.scripted.protocols import Schedule
+from scriptoptim.scripted.ranges import Range, check_range
 from scriptoptim.scripted.schedules.arguments import Arguments
 from scriptoptim.scripted.schedules.making import make_schedule
 from scriptoptim.scripted.schedules.protocols import Function
-from scriptoptim.scripted.state.store import Recipe, is_storage_option
 
 
-def _is_common(name: str) -> bool:
-    return name in ["max_grad_norm", "skip_nonfinite", "master_weights"]
+class Constructor(NamedTuple):
+    """An optimizer's signature and `Spec`, by the engine's names."""
+
+    name: str
+    names: list[str]
+    # Those that are neither among these nor required are None.
+    defaults: dict[str, float]
+    required: list[str]
+    nones: dict[str, float]
+    ranges: dict[str, Range]
+    # Options that are no arguments, and arguments that are options only when they are on.
+    added: dict[str, float]
+    unlisted: list[str]
+    settings: list[str]
+    storage: list[str]
+    # The option that calls for another engine when it leaves its default, if there is one.
+    variant: str
+    schedule_keys: list[str]
 
 
 class OptionsMaker(nn.Module):
     """Does for one built-in optimizer what its Python class does with its arguments.
 
-    Args:
-        construct: the class's constructor, traced.
-        variants: the options that call for another engine when they leave these defaults.
-        schedule_keys: what a group may hold for a schedule.
-        eager: whether the state is made at once, and not by the first step.
+    `eager` says whether the state is made at once, and not by the first step.
     """
 
-    variants: dict[str, float]
+    constructor: Constructor
 
     def __init__(
-        self,
-        name: str,
-        construct: Callable[[dict[str, float]], dict[str, float]],
-        names: list[str],
-        variants: dict[str, float],
-        schedule_keys: list[str],
-        eager: bool,
+        self, constructor: Constructor, derive: Callable[[dict[str, float]], None], eager: bool
     ) -> None:
         super().__init__()
-        self.name = name
-        self.construct = construct
-        self.names = names
-        self.variants = variants
-        self.schedule_keys = schedule_keys
+        self.constructor = constructor
+        self.derive = derive
         self.eager = eager
 
-    def _check(self, options: dict[str, float], known: list[str]) -> None:
+    def _check(self, options: dict[str, float], known: list[str], with_ranges: list[str]) -> None:
+        own = self.constructor
         for name, value in options.items():
             if name not in known:
-                raise ValueError(f"{self.name} has no option '{name}'; it has {', '.join(self.names)}")
+                raise ValueError(f"{own.name} has no option '{name}'; it has {', '.join(own.names)}")
             if math.isnan(value):
                 raise ValueError(f"option '{name}' cannot be NaN")
+            if name in with_ranges and name in own.ranges:
+                check_range(own.ranges[name], name, value)
 
-    def _options(self, given: dict[str, float], group: dict[str, float]) -> dict[str, float]:
-        """As in torch.optim, a group's own options are held to no range, and nothing is derived from them."""
-        arguments = given.copy()
-        for name, value in group.items():
-            if _is_common(name):
-                raise ValueError(f"a group has {name}, which holds for all groups: give it to the optimizer")
-            if name in self.variants or is_storage_option(name):
-                arguments[name] = value
-        options: dict[str, float] = {}
-        for name, value in self.construct(arguments).items():
-            if not _is_common(name):
-                options[name] = value
-        for name, value in group.items():
-            if name not in self.variants:
-                options[name] = value
+    def _defaults(self, given: dict[str, float]) -> dict[str, float]:
+        own = self.constructor
+        self._check(given, own.names, own.names)
+        for name in own.required:
+            if name not in given:
+                raise ValueError(f"{own.name} needs the option '{name}', which has no default")
+        options = own.defaults.copy()
+        options.update(given)
+        for name, value in options.copy().items():
+            if name in own.settings or (name in own.unlisted and value == 0.0):
+                options.pop(name)
+        options.update(own.added)
+        self.derive(options)
+        for name, value in own.nones.items():
+            options.setdefault(name, value)
         return options
 
     def forward(
         self, given: dict[str, float], groups: list[dict[str, float]], scheduled: bool
-    ) -> tuple[str, list[dict[str, float]], tuple[float | None, bool, bool]]:
-        """The engine's name, each group's options, and the fields of the recipe."""
-        self._check(given, self.names)
-        common = self.construct(given)
+    ) -> tuple[str, list[dict[str, float]], dict[str, float]]:
+        """The engine's name, each group's options, and the settings that were given."""
+        own, defaults = self.constructor, self._defaults(given)
         all_options: list[dict[str, float]] = []
         for group in groups:
-            self._check(group, self.names + self.schedule_keys if scheduled else self.names)
-            all_options.append(self._options(given, group))
-        engine = self.name
-        for name, default in self.variants.items():
-            if any([options.get(name, default) != default for options in all_options + [common]]):
-                engine = f"{self.name}.{name}"
-                for options in all_options:
-                    options.setdefault(name, default)
-        recipe = Recipe(
-            common.get("max_grad_norm"), common["skip_nonfinite"] != 0.0, common["master_weights"] != 0.0
-        )
-        return engine, all_options, recipe
+            # As in torch.optim, a group's own options are held to no range, and nothing is derived from them.
+            self._check(
+                group, own.names + own.schedule_keys if scheduled else own.names, own.storage + [own.variant]
+            )
+            for name in group.keys():
+                if name in own.settings:
+                    raise ValueError(
+                        f"a group has {name}, which holds for all groups: give it to the optimizer"
+                    )
+            all_options.append(defaults.copy())
+            all_options[-1].update(group)
+        engine, usual = own.name, own.defaults.get(own.variant, 0.0)
+        if any([options.get(own.variant, usual) != usual for options in all_options + [defaults]]):
+            engine += "." + own.variant
+            for options in all_options:
+                options.setdefault(own.variant, usual)
+        settings: dict[str, float] = {}
+        for name, value in given.items():
+            if name in own.settings:
+                settings[name] = value
+        return engine, all_options, settings
 
 
 class Signature(NamedTuple):

@@ -16,6 +16,8 @@ _T = TypeVar("_T")
 
 ScriptModule = torch.jit._script.ScriptModule
 RecursiveScriptModule = torch.jit._script.RecursiveScriptModule
+# Puts an `nn.Module` around one of torch's bare modules.
+wrap: Callable[[Any], Any] = torch.jit._recursive.wrap_cpp_module
 optimized_execution = torch.jit._fuser.optimized_execution
 Error: type[Exception] = torch._C.JITException
 

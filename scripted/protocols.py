@@ -1,6 +1,6 @@
 """The interfaces between the engine and its replaceable parts."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
@@ -30,6 +30,23 @@ class Rule(Protocol):
         pass
 
 
+class OnDevice(NamedTuple):
+    """The numbers of a step that are tensors on a GPU, which the CPU would have to wait for."""
+
+    rates: list[Tensor | None]  # Each group's `lr`, if it is one.
+    grad_scale: Tensor | None  # What the gradients are divided by.
+    found_inf: Tensor | None
+
+
+class FusedNumbers(NamedTuple):
+    """The same for one call of a fused operator. With no `counts`, all parameters have the batch's."""
+
+    counts: list[Tensor]
+    rate: Tensor | None
+    grad_scale: Tensor | None
+    found_inf: Tensor | None
+
+
 @interface
 class Fused(Protocol):
     """One of torch's operators that does a rule's whole update."""
@@ -37,7 +54,14 @@ class Fused(Protocol):
     def takes(self, param: Tensor) -> bool:
         pass
 
-    def update(self, batch: Batch, options: dict[str, float]) -> None:
+    def steady_scalars(self, options: dict[str, float]) -> dict[str, float] | None:
+        """Scalars, each 0 or 1, with which any step is right and which it leaves.
+
+        None if the true ones matter.
+        """
+        pass
+
+    def update(self, batch: Batch, options: dict[str, float], numbers: FusedNumbers) -> None:
         pass
 
 
@@ -45,8 +69,8 @@ class Fused(Protocol):
 class Adapting(Protocol):
     """The part of a rule that keeps numbers for whole groups, among their options."""
 
-    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[float]:
-        """Sums over the elements, which add up over any parts that they are cut into. It writes nothing."""
+    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[list[Tensor]]:
+        """For each sum, each tensor's term. They add up over any pieces of a tensor. It writes nothing."""
         pass
 
     def _advance_groups(self, totals: list[float], options: list[dict[str, float]]) -> None:
@@ -79,11 +103,23 @@ class Schedule(Protocol):
         """Sets up the last group of `options`. Called once for each group, in order, also mid-run."""
         pass
 
+    def keep_groups(self, count: int) -> None:
+        """Forgets any later ones."""
+        pass
+
     def advance(self, options: list[dict[str, float]]) -> None:
         """Called after every applied step."""
         pass
 
     def report(self, metric: float, options: list[dict[str, float]]) -> None:
+        pass
+
+    def maximizes(self) -> bool:
+        """Whether a reported metric is better when it is higher."""
+        pass
+
+    def dictated(self) -> list[str]:
+        """The options that it overwrites, whatever they were set to."""
         pass
 
     def get_state(self) -> dict[str, list[float]]:

@@ -1,18 +1,8 @@
 """The Python around an optimizer that takes part in its steps, and that no artifact can hold."""
 
-import gc
 import inspect
 
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
-
-def _has_plateau_scheduler(opt: Optimizer) -> bool:
-    """This scheduler alone leaves no mark on its optimizer, but it or its dict refers to that."""
-    return any(
-        issubclass(type(holder), ReduceLROnPlateau) or (type(holder) is dict and "num_bad_epochs" in holder)
-        for holder in gc.get_referrers(opt)
-    )
+from scriptoptim._optim.base import Optimizer
 
 
 def omissions(opt: Optimizer) -> list[str]:
@@ -20,7 +10,7 @@ def omissions(opt: Optimizer) -> list[str]:
     found = []
     own_step = vars(opt).get("step")
     scheduled = hasattr(own_step, "_wrapped_by_lr_sched")
-    if scheduled or _has_plateau_scheduler(opt):
+    if scheduled or opt._driver.has_plateau_scheduler:
         rates = ", ".join(f"{float(group['lr']):g}" for group in opt.param_groups[:8] if "lr" in group)
         found.append(
             f"the torch.optim.lr_scheduler that drives it, so it stays at lr {rates} "

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import torch
 
-from scriptoptim._facts import facts_of
+from scriptoptim._facts import Source
 from scriptoptim._native import cpu, toolchain
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._native.fingerprint import fingerprint
 from scriptoptim._native.forms import forms_of
 from scriptoptim._native.graphs import update_graph
 from scriptoptim._native.render import render
-from scriptoptim.scripted.jit import ScriptModule
 
 _log = logging.getLogger("scriptoptim")
 
@@ -49,12 +48,13 @@ def load_library() -> None:
             raise BuildError(f"cannot load the native library: {error.__cause__ or error}") from None
 
 
-def build_for(engine: ScriptModule, rule: str, instruction_set: str) -> Path:
-    target = toolchain.cache_dir() / "kernels" / f"{fingerprint(update_graph(engine))}-{instruction_set}.so"
+def build_for(source: Source, instruction_set: str) -> Path:
+    rule, module = source
+    target = toolchain.cache_dir() / "kernels" / f"{fingerprint(update_graph(module))}-{instruction_set}.so"
     # A later format may have left a kernel for the same rule, which format 1 cannot use.
-    if not toolchain.is_whole(target) or engine.format == 1:
+    if not toolchain.is_whole(target) or not module._c._has_method("_init"):
         try:
-            rendered = render(forms_of(engine))
+            rendered = render(forms_of(module))
         except NoKernel as error:
             raise NoKernel(f"{rule} has no native kernel: {error}") from None
 
@@ -70,13 +70,12 @@ def build_for(engine: ScriptModule, rule: str, instruction_set: str) -> Path:
     return target
 
 
-def build_kernel(engine: ScriptModule) -> Path:
-    """The widest kernel for this engine's rule that builds, loads and passes its trial on this CPU."""
-    rule = facts_of(engine).rule
+def build_kernel(source: Source) -> Path:
+    """The widest kernel for this rule that builds, loads and passes its trial on this CPU."""
     failures: list[tuple[str, BuildError]] = []
     for instruction_set in cpu.usable_sets():
         try:
-            path = build_for(engine, rule, instruction_set)
+            path = build_for(source, instruction_set)
         except NoKernel:
             raise
         except BuildError as error:
@@ -87,7 +86,7 @@ def build_kernel(engine: ScriptModule) -> Path:
             failures.append((instruction_set, BuildError(f"{fault}; delete {path} to rebuild it")))
             continue
         for wider, failure in failures:
-            _warn_once(f"{rule} runs on {instruction_set} and not on {wider}: {failure}")
+            _warn_once(f"{source.rule} runs on {instruction_set} and not on {wider}: {failure}")
         return path
     raise failures[0][1]
 

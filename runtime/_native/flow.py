@@ -186,3 +186,13 @@ def crosses_tensors(graph: torch.Graph) -> bool:
     except _Crosses:
         return True
     return False
+
+
+def picks_tensors(graph: torch.Graph) -> bool:
+    """Whether it reads more of a fixed entry of a list than all the tensors of a batch have in common."""
+    for node in all_nodes(graph):
+        if node.kind() == "aten::__getitem__" and isinstance(constant_of(node.inputsAt(1)), int):
+            uses = {use.user.kind() for use in node.output().uses()}
+            if node.output().type().kind() == "TensorType" and uses - {*_SAME_FOR_ALL, "aten::dim"}:
+                return True
+    return False

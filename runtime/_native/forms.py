@@ -74,6 +74,12 @@ def _probe(engine: jit.ScriptModule) -> dict[int, list[StateShapes]]:
     return found
 
 
+def required_state(engine: jit.ScriptModule) -> list[str]:
+    """The entries that `init` makes for every parameter and all options that it takes."""
+    states = [state for found in _probe(engine).values() for state in found]
+    return [key for key in states[0] if all(key in state for state in states)] if states else []
+
+
 def _kinds(rank: int, state: StateShapes) -> dict[str, str]:
     own = shapes.of_param(rank)
     return {key: "own" if shape == own else "one" if shape == () else "other" for key, shape in state.items()}

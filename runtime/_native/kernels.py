@@ -6,25 +6,25 @@ import functools
 import logging
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from scriptoptim._facts import facts_of
+from scriptoptim._facts import Source
 from scriptoptim._native import toolchain
 from scriptoptim._native.cache import build_kernel, build_library
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._native.forms import forms_of
 from scriptoptim._native.render import render
-from scriptoptim.scripted.jit import ScriptModule
 
-__all__ = ["attach", "build_kernel", "build_library", "last_step", "requested"]
+__all__ = ["attach", "attach_mutex", "build_kernel", "build_library", "requested"]
 
 _log = logging.getLogger("scriptoptim")
 
 # `Gpu`, of cpp/native/native.h.
 _IF_POSSIBLE, _REQUIRED = range(2)
 
-# The latest, by the cache's folder and the engine's type, which the engines of one optimizer class share.
+# The latest, by the cache's folder and the module's type, which the parts of one optimizer class share.
 _found: collections.deque[tuple[Path, torch.Type, Path]] = collections.deque(maxlen=32)
 _gaps: collections.deque[tuple[torch.Type, dict[int, str]]] = collections.deque(maxlen=32)
 
@@ -50,43 +50,42 @@ def _check_devices(params: list[torch.Tensor]) -> None:
         raise NoKernel("the native kernel is for NVIDIA's GPUs, and this torch is built for ROCm")
 
 
-def _kernel_for(engine: ScriptModule) -> Path:
-    folder, kind = toolchain.cache_dir(), engine._c._type()
+def _kernel_for(source: Source) -> Path:
+    folder, kind = toolchain.cache_dir(), source.module._c._type()
     for known_folder, known_kind, path in _found.copy():
         if known_kind is kind and known_folder == folder:
             return path
-    path = build_kernel(engine)
+    path = build_kernel(source)
     _found.appendleft((folder, kind, path))
     return path
 
 
-def _tell_gaps(engine: ScriptModule, params: list[torch.Tensor]) -> None:
+def _tell_gaps(source: Source, params: list[torch.Tensor]) -> None:
     """A rule may have a kernel for some numbers of dimensions only."""
-    kind = engine._c._type()
+    kind = source.module._c._type()
     gaps = next((gaps for known, gaps in _gaps.copy() if known is kind), None)
     if gaps is None:
         gaps = {}
         with contextlib.suppress(NoKernel):  # The kernel may be that of a rule with another `init`.
-            gaps = {rank: str(error) for rank, error in render(forms_of(engine)).gaps.items()}
+            gaps = {rank: str(error) for rank, error in render(forms_of(source.module)).gaps.items()}
         _gaps.appendleft((kind, gaps))
     for rank in sorted(gaps.keys() & {param.dim() for param in params}) if gaps else ():
-        subject = f"{facts_of(engine).rule} has no native kernel for {rank}-dimensional tensors"
+        subject = f"{source.rule} has no native kernel for {rank}-dimensional tensors"
         _tell_once(f"{subject}: {gaps[rank]}", logging.WARNING)
 
 
-def _attach(engine: ScriptModule, params: list[torch.Tensor], gpu: int) -> None:
-    _check_devices(params)
-    path = _kernel_for(engine)  # This loads the library.
-    torch.ops.scriptoptim.attach(engine._c, str(path), gpu)
+def attach(source: Source, target: Any, params: list[torch.Tensor], kernel: str, announce: bool) -> bool:
+    """Gives `target`, which is the source's module or a copy, the kernel that was asked for.
 
-
-def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announce: bool = True) -> bool:
-    """Gives the engine the kernel that was asked for, and returns whether that is the native one."""
+    True if that is native.
+    """
     kernel = requested(kernel)
     if kernel == "portable":
         return False
     try:
-        _attach(engine, params, _REQUIRED if kernel == "native" else _IF_POSSIBLE)
+        _check_devices(params)
+        path = _kernel_for(source)  # This loads the library.
+        torch.ops.scriptoptim.attach(target, str(path), _REQUIRED if kernel == "native" else _IF_POSSIBLE)
     except BuildError as error:
         if kernel == "native":
             raise BuildError(f"the native kernel cannot be had: {error}") from None
@@ -95,13 +94,13 @@ def attach(engine: ScriptModule, params: list[torch.Tensor], kernel: str, announ
         )
         return False
     if announce:
-        _tell_gaps(engine, params)
+        _tell_gaps(source, params)
     return True
 
 
-def last_step(engine: ScriptModule) -> dict[str, int]:
-    """`describe()["last_step"]` as the library has counted it, for format 1, whose script does not."""
-    return dict(zip(("native", "portable"), torch.ops.scriptoptim.last_step(engine._c), strict=True))
+def attach_mutex(owner: Any) -> None:
+    """Makes a module's lock sleep instead of spinning. Nobody may hold it meanwhile."""
+    torch.ops.scriptoptim.attach_mutex(owner)
 
 
 @functools.cache

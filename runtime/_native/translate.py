@@ -210,8 +210,16 @@ class _Translation(Tensors):
                     return _Each(Value(Cell("batch", name), self.shape))
                 return self.input("step", Type.FLOAT) if name == "step" else _Named(name)
             case "prim::SetAttr", [_Named("batch"), list(totals)] if node.s("name") == "totals":
-                self.totals, self.measuring = totals, False
+                # Before format 3 a rule added its terms up itself.
+                terms = [
+                    self.call("item", {"a": total.entry}) if isinstance(total, _Each) else total
+                    for total in totals
+                ]
+                self.totals, self.measuring = terms, False
                 return None
+            # Nothing is written meanwhile, so neither the number of dimensions nor the strides matter.
+            case "aten::reshape", [Value() as tensor, [Node("constant", value=-1)]] if self.measuring:
+                return replace(tensor, shape=(shapes.merged(tensor.shape),))
             case "aten::__getitem__", [_Named("state"), str(key)]:
                 return _Each(self.entry_of_state(key))
             case "aten::__getitem__", [_Named("options"), str(key)]:
@@ -260,8 +268,8 @@ class _Translation(Tensors):
                 return entry
             case "aten::__getitem__", [_Each(Value(mask=False)), Node("constant", value=0)]:
                 return _Named("first")
-            case "prim::dtype" | "prim::device", [_Named("first")]:
-                return self.call(kind.removeprefix("prim::"), {"a": Value(PARAM, self.shape)})
+            case "prim::dtype" | "prim::device" | "aten::dim", [_Named("first")]:
+                return self.call(kind.partition("::")[2], {"a": Value(PARAM, self.shape)})
             case "aten::__getitem__" | "prim::TupleIndex", [list(items), index]:
                 if -len(items) <= known(index) < len(items):
                     return items[known(index)]
@@ -274,6 +282,11 @@ class _Translation(Tensors):
             case "aten::stack", [_Each(Value(shape=()) as entry), _] if not self.for_each:
                 number = self.call("item", {"a": entry})
                 return replace(entry, cell=self.new_cell(SHARED, number), shape=STACKED)
+            case "aten::unbind", [Value() as stacked, dim] if stacked.shape == STACKED and known(dim) in (
+                0,
+                -1,
+            ):
+                return _Each(replace(stacked, shape=()))
             case _, [_Each(Node() as entry)] if kind in _FOLDS and not self.for_each:
                 return self.over_batch(kind, entry)
             case _, [[Node(), *_] as items] if kind in _FOLDS:

@@ -1,18 +1,27 @@
-"""The `torch.optim` faces of the rules."""
+"""The `torch.optim` classes of the rules."""
 
-from scriptoptim._optim.adam import Adam, Adamax, AdamW, NAdam, RAdam, SparseAdam
-from scriptoptim._optim.adaptive import Adadelta, Adagrad, RMSprop, RowWiseAdagrad, Rprop
-from scriptoptim._optim.after_adam import AdEMAMix, Lion, StableAdamW
 from scriptoptim._optim.base import Optimizer
-from scriptoptim._optim.layerwise import LAMB, LARS
-from scriptoptim._optim.lbfgs import LBFGS
-from scriptoptim._optim.matrix import Adafactor, Muon
-from scriptoptim._optim.sgd import ASGD, SGD
-from scriptoptim._optim.tuning_free import Prodigy, ScheduleFreeAdamW
+from scriptoptim._optim.classes.adam import (
+    Adam,
+    Adamax,
+    AdamW,
+    AdEMAMix,
+    NAdam,
+    RAdam,
+    SparseAdam,
+    StableAdamW,
+)
+from scriptoptim._optim.classes.adaptive import Adadelta, Adagrad, RMSprop, RowWiseAdagrad, Rprop
+from scriptoptim._optim.classes.layerwise import LAMB, LARS
+from scriptoptim._optim.classes.lbfgs import LBFGS
+from scriptoptim._optim.classes.lion import Lion
+from scriptoptim._optim.classes.matrix import Adafactor, Muon
+from scriptoptim._optim.classes.sgd import ASGD, SGD
+from scriptoptim._optim.classes.tuning_free import Prodigy, ScheduleFreeAdamW
 
 BUILT_IN: dict[str, type[Optimizer]] = {
-    face.__name__: face
-    for face in (
+    cls.__name__: cls
+    for cls in (
         SGD,
         Adam,
         AdamW,

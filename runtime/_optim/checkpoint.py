@@ -1,43 +1,42 @@
-"""Loads a state dict in torch.optim's format into the engine."""
+"""Saves and loads one optimizer's state: as a state dict in torch.optim's format, and for pickle."""
 
 import copy
+import json
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from scriptoptim._optim.groups import PROGRESS, Options, Progress, parse_progress
-from scriptoptim._optim.mirror import Mirror
-from scriptoptim._optim.options import STORAGE, Group, rounds_at_random
-
-__all__ = ["PROGRESS", "check_keys", "load", "match"]
-
-
-def check_keys(state_dict: dict[str, Any]) -> None:
-    for part in ("state", "param_groups"):
-        if part not in state_dict:
-            raise KeyError(f"the state dict has no '{part}': it is not an optimizer's")
+from scriptoptim._optim import compact
+from scriptoptim._optim.options import rounds_at_random
+from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim.state_dicts import StateDict, check_fits, flat
+from scriptoptim._optim.sync import counts
+from scriptoptim._optim.sync.groups import PROGRESS, Progress, parse_progress
+from scriptoptim._optim.sync.interrupts import to_the_end
+from scriptoptim._optim.sync.mirror import Mirror
+from scriptoptim._optim.values import Group
 
 
-def match(groups: list[Group], saved: list[Group]) -> None:
-    if len(saved) != len(groups):
-        raise ValueError(
-            f"the state dict has {len(saved)} parameter groups, but the optimizer has {len(groups)}"
-        )
-    for index, (group, other) in enumerate(zip(groups, saved, strict=True)):
-        if len(other["params"]) != len(group["params"]):
-            raise ValueError(
-                f"group {index} of the state dict has {len(other['params'])} parameters, "
-                f"but the optimizer's has {len(group['params'])}"
-            )
+def finish(mirror: Mirror, state_dict: StateDict, expand: bool) -> None:
+    """Completes what torch has packed.
+
+    The entries become plain copies, whose tensors are still the live ones.
+    """
+    with mirror.hub.lock:
+        state = state_dict["state"]
+        state.update({key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)})
+        (compact.expand if expand else compact.add_counts)(state_dict, mirror.groups.live, mirror.states)
+        if mirror.groups.schedule is not None or mirror.settings()["skip_nonfinite"]:
+            state_dict["param_groups"][0][PROGRESS] = json.dumps(mirror.editor.get_progress())
 
 
 def _progress(mirror: Mirror, text: str | None, scalars: list[list[float]]) -> Progress:
-    progress: Progress = mirror.engine._get_progress()
+    progress: Progress = mirror.editor.get_progress()
     progress.update(steps=[max((row[0] for row in scalars), default=0.0)], skipped=[0.0])
     saved = parse_progress(text or "{}")
-    if mirror.groups.settings.schedule is None:
+    if mirror.groups.schedule is None:
         saved = {key: values for key, values in saved.items() if key in progress}
     return progress | saved
 
@@ -51,75 +50,102 @@ def _notes(entry: dict[str, Any], param: Tensor) -> dict[str, Any]:
     }
 
 
-def load(mirror: Mirror, groups: list[Group], state_dict: dict[str, Any], fixed: Group) -> None:
-    """Copies all of it in, or raises and changes nothing. `fixed` options keep their values."""
-    check_keys(state_dict)
-    match(groups, state_dict["param_groups"])
-    ids = [key for group in state_dict["param_groups"] for key in group["params"]]
-    saved = copy.deepcopy([{**group, "params": None} for group in state_dict["param_groups"]])
-    text = saved[0].get(PROGRESS)
-    # As in torch, a group keeps none of its keys. But options that an old checkpoint lacks stay.
-    staying = {*mirror.groups.keys, "param_names"}
-    merged = []
-    for group, other in zip(groups, saved, strict=True):
+def _merged(mirror: Mirror, saved: list[Group]) -> list[Group]:
+    """As in torch, a group keeps none of its keys. But options that an old checkpoint lacks stay."""
+    staying, merged = {*mirror.groups.keys, "param_names"}, []
+    for group, other in zip(
+        mirror.groups.live, copy.deepcopy([{**g, "params": None} for g in saved]), strict=True
+    ):
         for key in (PROGRESS, *STORAGE):
             other.pop(key, None)
         kept = {key: value for key, value in group.items() if key in staying or key in other}
-        merged.append({**kept, **other, **fixed, "params": group["params"]})
-    pairs = zip(mirror.groups.seen, merged, strict=True)
-    options = [seen.options | mirror.groups.encode(group) for seen, group in pairs]
+        merged.append({**kept, **other, **mirror.spec.fixed, "params": group["params"]})
+    return merged
 
-    mirror.learn_state_keys(options)
-    states, traits = mirror.states, mirror.traits
+
+def load(mirror: Mirror, state_dict: StateDict) -> None:
+    """Copies all of it in, or raises and changes nothing."""
+    groups, states, translator = mirror.groups, mirror.states, mirror.states.translator
+    check_fits(state_dict, groups.live)
+    mirror.push(with_state=False)
+    saved, listing = state_dict["param_groups"], states.view.listing
+    merged = _merged(mirror, saved)
+    options = [seen.options | groups.encode(group) for seen, group in zip(groups.seen, merged, strict=True)]
+
+    translator.learn_keys(options)
+    ids = flat(saved)
     entries = [state_dict["state"].get(key, {}) for key in ids]
-    tensors = list(map(states.tensors_of, entries))
-    scalars = [states.scalars_of(entry, own, 0.0) for entry, own in zip(entries, tensors, strict=True)]
-    counted = any(map(rounds_at_random, state_dict["param_groups"]))
-    hidden = states.entries.shows_scalars_as == "hidden" and not counted
-    own_keys = states.keys if hidden else states.keys | set(traits.scalar_names)
+    tensors = list(map(translator.tensors, entries))
+    rows = [translator.row(entry, own, 0.0) for entry, own in zip(entries, tensors, strict=True)]
+    shows_counts = not translator.hides_counts or any(map(rounds_at_random, saved))
+    own_keys = translator.keys.union(translator.traits.scalar_names if shows_counts else ())
     notes = [{key: value for key, value in entry.items() if key not in own_keys} for entry in entries]
     for index, (own, other) in enumerate(zip(tensors, notes, strict=True)):
         if other:
-            # Other keys alone may be a program's notes on a parameter that has not been stepped yet.
+            # Other keys alone may be user code's notes on a parameter that has not been stepped yet.
             stepped = "step" in entries[index] or "momentum_buffer" in other
-            if stepped and not own and mirror.rule.init(torch.ones(1, 1, device="cpu"), options[0]):
+            if stepped and not own and translator.rule.init(torch.ones(1, 1, device="cpu"), options[0]):
                 raise ValueError(
-                    f"the state of parameter {index} has {', '.join(other)}: it is not {traits.name}'s"
+                    f"the state of parameter {index} has {', '.join(other)}: it is not {mirror.spec.name}'s"
                 )
-            notes[index] = _notes(other, states.params[index])
+            notes[index] = _notes(other, listing.params[index])
     known = set(ids)
-    loose = copy.deepcopy({key: value for key, value in state_dict["state"].items() if key not in known})
-    table = torch.tensor(scalars, dtype=torch.float64, device="cpu").reshape(
-        len(ids), len(traits.scalar_names)
+    others = {key: value for key, value in state_dict["state"].items() if key not in known}
+    # A wrapper's own state may name parameters, of any part.
+    params = (param for part in mirror.hub.mirrors for param in flat(part.groups.live)) if others else ()
+    loose = copy.deepcopy(others, {id(param): param for param in params})
+    table = torch.tensor(rows, dtype=torch.float64, device="cpu").reshape(len(ids), states.view.table.size(1))
+    progress = _progress(mirror, saved[0].get(PROGRESS), rows)
+    tensors = list(map(listing.aliases.into_engine, range(len(ids)), listing.params, tensors))
+
+    def swap_in() -> None:
+        mirror.editor.load(tensors, table, options, progress)
+        for group, seen, values, own in zip(groups.live, groups.seen, merged, options, strict=True):
+            for key in group.keys() - values.keys():
+                del group[key]
+            group.update(values)
+            seen.options = own
+            groups.note(seen, group)
+        groups.zeroed = False
+        states.start_over(notes, loose)
+        mirror.pull()
+
+    to_the_end(swap_in)
+
+
+def for_pickle(mirror: Mirror) -> dict[str, Any]:
+    """A stored format: what a pickle holds beside `defaults`, `param_groups` and `state`."""
+    with mirror.hub.lock:
+        mirror.rebuild()
+        progress = mirror.editor.get_progress()
+        return {
+            "kernel": mirror.kernel,
+            **mirror.settings(),
+            "scalars": mirror.states.view.table,
+            "progress": progress,
+        }
+
+
+def unpickle(mirror: Mirror, own: dict[str, Any]) -> None:
+    """Takes the very table of scalars and tensors of state, which other processes may share."""
+    states, table = mirror.states, own["scalars"]
+    entries = dict(states.state)
+    states.state.clear()
+    mirror.rebuild()
+    mirror.editor.resume(own["progress"], table)
+    mirror.pull()
+    places = states.view.places
+    states.start_over(
+        [{} for _ in states.view.shown],
+        {
+            key: states.state.new_entry(entry) if id(key) in places else entry
+            for key, entry in entries.items()
+        },
     )
-    progress = _progress(mirror, text, scalars)
-
-    old_table = mirror.module._get_tensors(2**62)[1]
-    try:
-        mirror.engine._load(tensors, table, options, progress)
-        _show(mirror, groups, merged, options, notes, loose)
-    except BaseException:
-        # Once the engine has the new state, an interrupt must not leave the groups with the old.
-        if mirror.module._get_tensors(2**62)[1] is not old_table:
-            _show(mirror, groups, merged, options, notes, loose)
-        raise
-
-
-def _show(
-    mirror: Mirror,
-    groups: list[Group],
-    merged: list[Group],
-    all_options: list[Options],
-    notes: list[dict[str, Any]],
-    loose: dict[Any, Any],
-) -> None:
-    """May be run again from the start."""
-    for group, seen, values, options in zip(groups, mirror.groups.seen, merged, all_options, strict=True):
-        for key in group.keys() - values.keys():
-            del group[key]
-        group.update(values)
-        seen.options = options
-        mirror.groups.note(seen, group)
-    mirror.groups.zeroed = False
-    mirror.states.start_over(notes, loose)
-    mirror.pull_changes(groups)
+    # Plain pickle gives each count a copy of the whole table.
+    for count in counts.counts_of(
+        states.translator.counts, enumerate(entries[key] for key in entries if id(key) in places)
+    ).values():
+        if count.dtype is torch.float64 and not counts.lies_in(table, count):
+            count.data = count.clone()
+    mirror.rebuild()

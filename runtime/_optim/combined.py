@@ -1,27 +1,22 @@
 """`combine`: several optimizers as one."""
 
 import contextlib
-import threading
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from scriptoptim import _forks
-from scriptoptim._combination import make_combined
-from scriptoptim._errors import plain_errors
-from scriptoptim._optim import capture, checkpoint, settings
-from scriptoptim._optim.base import Optimizer, _check_types, _listed
-from scriptoptim._optim.hooks import save_with_hooks
-from scriptoptim._optim.joined import JoinedState, join_state_dicts, split_state_dict
-from scriptoptim._optim.options import Group
-from scriptoptim._optim.parts import check_disjoint, check_part, enlist
-from scriptoptim._optim.states import identical
+from scriptoptim._optim import settings, state_dicts
+from scriptoptim._optim.base import Optimizer
+from scriptoptim._optim.driver import Driver, Grads
+from scriptoptim._optim.joined import JoinedGroups, JoinedState
+from scriptoptim._optim.parts import check_disjoint, check_part, enlist, follow_moved
+from scriptoptim._optim.sync.interrupts import to_the_end
+from scriptoptim._optim.values import Group
 from scriptoptim.schedules import Schedule
 from scriptoptim.scripted import jit
-from scriptoptim.scripted.step.capturable import refuse_capture
 
 
 def combine(
@@ -29,6 +24,7 @@ def combine(
     schedule: Schedule | None = None,
     max_grad_norm: float | None = None,
     skip_nonfinite: bool = False,
+    **more: Any,
 ) -> "Combined":
     """One optimizer and one artifact that steps all of `parts`, or none of them.
 
@@ -43,12 +39,37 @@ def combine(
     for place, part in enumerate(flat):
         check_part(place, part)
     check_disjoint(flat)
-    enlist(flat, settings.checked("auto", schedule, max_grad_norm, skip_nonfinite, False))
+    if unknown := more.keys() - set(settings.ASSIGNABLE):
+        raise TypeError(f"combine got an unexpected keyword argument '{min(unknown)}'")
+    common = {"schedule": schedule, "max_grad_norm": max_grad_norm, "skip_nonfinite": skip_nonfinite, **more}
+    enlist(flat, settings.checked(common))
     return Combined(flat)
 
 
+def _common_defaults(parts: Sequence[Optimizer]) -> Group:
+    """torch's schedulers take an option in `defaults` for one that every group has.
+
+    Those that cycle momentum write "momentum" unless they find "betas". `JoinedGroups` passes that on to
+    `beta1`.
+    """
+    defaults = {k: v for k, v in parts[0].defaults.items() if all(k in part.defaults for part in parts)}
+    momenta = [part.defaults["momentum"] for part in parts if "momentum" in part.defaults]
+    if momenta and all(part.defaults.keys() & {"momentum", "betas"} for part in parts):
+        defaults.setdefault("momentum", momenta[0])
+    return defaults
+
+
+def _run_hooks(part: Optimizer, hooks: dict[int, Callable[..., Any]]) -> None:
+    for hook in hooks.values():
+        result = hook(part, (part,), {})
+        if hooks is part._optimizer_step_pre_hooks and result not in (None, ((part,), {})):
+            raise RuntimeError(
+                "a part's hook cannot change the arguments of a step: register it on the combination"
+            )
+
+
 class Combined(Optimizer):
-    """What `combine` returns. Its groups and its state are the very ones of its `parts`."""
+    """What `combine` returns: one engine over the `parts`' own, whose very groups and state it shows."""
 
     parts: tuple[Optimizer, ...]
 
@@ -56,7 +77,8 @@ class Combined(Optimizer):
         self.__setstate__({"parts": parts})
 
     def __getstate__(self) -> dict[str, Any]:
-        self._follow_groups()
+        self._follow_parts()
+        self._driver.sync()
         return {"parts": self.parts}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -65,238 +87,120 @@ class Combined(Optimizer):
                 setattr(self, name, state[name])
             return
         parts = tuple(state["parts"])
-        # torch's schedulers take an option in `defaults` for one that every group has.
-        defaults = {k: v for k, v in parts[0].defaults.items() if all(k in part.defaults for part in parts)}
-        torch.optim.Optimizer.__setstate__(self, {"parts": parts, "defaults": dict(defaults)})
-        self.__dict__.update(defaults=defaults, param_groups=[])
-        # The groups, and the engines' lists of parameters, as they were last seen.
-        self._groups: list[Group] = []
-        self._params: list[list[Tensor]] = []
-        self._engines: list[jit.ScriptModule] = []
-        self._module: Any = None
-        self._turn = _Turn()
-        self._follow_groups()
+        defaults = _common_defaults(parts)
+        torch.optim.Optimizer.__setstate__(self, {"parts": parts, "defaults": defaults.copy()})
+        self.defaults = defaults
+        self._driver = Driver([part._mirror for part in parts], lambda: follow_moved(parts))
+        self._state, self._groups = JoinedState(parts), JoinedGroups(parts, "momentum" in defaults)
+        vars(self).update(state=self._state, param_groups=self._groups.live)
+        self._follow_parts()
 
     def __getattr__(self, name: str) -> Any:
-        parts = self.__dict__.get("parts", ())
-        if parts and name in settings.ASSIGNABLE:
-            return getattr(parts[0], name)
         # Frameworks call these two if an optimizer has them.
-        if name in ("train", "eval") and any(hasattr(part, name) for part in parts):
+        if name in ("train", "eval") and any(hasattr(part, name) for part in self.parts):
 
             def on_each_part() -> None:
-                with self._turn.lock:
-                    for part in parts:
+                with self._driver.hub.lock:
+                    for part in self.parts:
                         getattr(part, name, lambda: None)()
 
             return on_each_part
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in settings.NAMES and "parts" in self.__dict__:
-            with self._turn.lock:
-                for part in self.parts:
-                    setattr(part, name, value)
-        else:
-            object.__setattr__(self, name, value)
-
-    @property
-    def _name(self) -> str:  # type: ignore[override]
-        return "+".join(part._name for part in self.parts)
-
-    def _follow_groups(self) -> list[Group]:
-        """Brings the list up to date with the parts' or, if a program has changed it, theirs with it."""
-        groups: list[Group] = self.__dict__["param_groups"]
-        theirs = [group for part in self.parts for group in part.param_groups]
-        if not identical(groups, self._groups):
-            if len(groups) != len(theirs):
-                raise RuntimeError(
-                    f"param_groups has {len(groups)} groups, but the parts have {len(theirs)}: "
-                    "add or remove a group in the part that it belongs to, which is in `parts`"
-                )
-            given = iter(groups)
-            for part in self.parts:
-                part.param_groups[:] = [next(given) for _ in part.param_groups]
-            self._groups = list(groups)
-        elif not identical(groups, theirs):
-            groups[:] = self._groups = theirs
-        return groups
+    def _follow_parts(self) -> None:
+        self._groups.follow()
+        self._driver.join()
 
     @property
     def param_groups(self) -> list[Group]:
-        if identical(self.__dict__["param_groups"], self._groups):  # Else an edit may be half done.
-            self._follow_groups()
-        groups: list[Group] = self.__dict__["param_groups"]
-        return groups
+        self._note_reader()
+        if not self._groups.is_edited():  # The edit may be half done.
+            self._groups.follow()
+        return self._groups.live
 
     @param_groups.setter
     def param_groups(self, groups: list[Group]) -> None:
-        self.__dict__["param_groups"] = groups
+        self._groups.live = vars(self)["param_groups"] = groups
+        if len(groups) == len(self._groups.agreed):
+            self._groups.follow()
 
     @property
     def state(self) -> Any:
-        return JoinedState(self.parts)
+        return self._state
 
     @state.setter
     def state(self, state: Any) -> None:
         entries = dict(state)
-        self._follow_groups()
+        self._follow_parts()
         for part in self.parts:
             part.state = defaultdict(dict)
-        self.state.update(entries)
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        asked = any(part._step_supports_amp_scaling for part in self.parts)
-        return bool(self.__dict__.get("_step_supports_amp_scaling", asked))
-
-    @_step_supports_amp_scaling.setter
-    def _step_supports_amp_scaling(self, supports: bool) -> None:
-        self.__dict__["_step_supports_amp_scaling"] = supports
-
-    @property
-    def kernel(self) -> str:
-        """ "native" if any part's is. `describe()` counts the parameters that each kernel has stepped."""
-        return "native" if any(part.kernel == "native" for part in self.parts) else "portable"
-
-    @property
-    def grad_norm(self) -> Tensor | None:
-        """The norm of the last step's gradients over all parts, before clipping. None if it took no norm."""
-        return self.parts[0].grad_norm
+        self._state.update(entries)
 
     @property
     def module(self) -> jit.ScriptModule:
-        """The engine, which shares parameters and state with this optimizer."""
-        with self._turn.lock:
-            self._follow_groups()
+        self._follow_parts()
+        return self._driver.hand_out()
+
+    def _apply(self, grads: Grads | None) -> None:
+        with self._driver.hub.lock:
             for part in self.parts:
-                _ = part.module
-            module: jit.ScriptModule = self._engine()
-            self._turn.module = module
-        return module
-
-    def _engine(self) -> Any:
-        """Over the parts as they are, since one may get other parameters or another engine."""
-        mirrors = [part._mirror for part in self.parts]
-        if not identical(params := [mirror.states.params for mirror in mirrors], self._params):
-            check_disjoint(self.parts)
-            self._params = params
-        if not identical(engines := [mirror.module for mirror in mirrors], self._engines):
-            self._module, self._engines = make_combined(engines), engines
-        return self._module
-
-    def _sync(self) -> None:
-        with self._turn.lock:
-            self._follow_groups()
+                _run_hooks(part, part._optimizer_step_pre_hooks)
+                vars(part)["_opt_called"] = True  # For a torch scheduler of the part's own.
+            self._follow_parts()
+            super()._apply(grads)
             for part in self.parts:
-                part._sync()
-
-    def _step(
-        self, closure: Callable[[], Any] | None = None, grads: Sequence[Tensor | None] | None = None
-    ) -> Any:
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if capture.is_capturing():
-            refuse_capture("a combination's parts meet on the host: capture each part's own step")
-        with self._turn.lock, contextlib.ExitStack() as held, plain_errors():
-            self._follow_groups()
-            for part in self.parts:
-                held.enter_context(part._mirror.lock)
-                part._mirror.push(part.__dict__["param_groups"])
-                part.__dict__["_opt_called"] = True  # For a torch scheduler of the part's own.
-            if grads is None and self._is_idle():
-                for part in self.parts:
-                    part._step()
-            elif not self.__dict__.get("found_inf"):
-                self._step_parts(grads)
-            for part in self.parts:
-                part._mirror.groups.zeroed = False
-                part._mirror.pull(part.__dict__["param_groups"])
-        return loss
-
-    def _is_idle(self) -> bool:
-        """Whether this is the step that `_step_if_idle` keeps from a part's schedule."""
-        return any(part._mirror.groups.zeroed for part in self.parts) and not any(
-            group["lr"] or any(param.grad is not None and param.grad.any() for param in group["params"])
-            for group in self.param_groups
-        )
-
-    def _step_parts(self, given: Sequence[Tensor | None] | None) -> None:
-        engine, scale = self._engine(), self.__dict__.get("grad_scale")
-        grads = [p.grad for params in self._params for p in params] if given is None else _listed(given)
-        step = engine._step
-        if any(hasattr(type(part._mirror.engine), "_sum_of_squares") for part in self.parts):
-            from scriptoptim._optim.combined_shards import step_over_shards
-
-            step = step_over_shards(engine, [part._mirror for part in self.parts])
-        try:
-            step(grads, None, 1.0 if scale is None else float(scale), True)
-        except RuntimeError:
-            _check_types(grads)
-            raise
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._follow_groups()
-        super().zero_grad(set_to_none)
+                _run_hooks(part, part._optimizer_step_post_hooks)
 
     def add_param_group(self, param_group: Group) -> None:
+        name = "+".join(part._spec.name for part in self.parts)
         raise ValueError(
-            f"a group of {self._name} needs one of its rules: call opt.parts[N].add_param_group(group)"
+            f"a group of {name} needs one of its rules: call opt.parts[N].add_param_group(group)"
         )
 
     def state_dict(self, **options: Any) -> dict[str, Any]:
-        return save_with_hooks(self, lambda: self._joined_state_dict(options))
+        return state_dicts.save_with_hooks(self, lambda: self._joined_state_dict(options))
 
     def _joined_state_dict(self, options: dict[str, Any]) -> dict[str, Any]:
-        with self._turn.lock:
-            self._follow_groups()
-            return join_state_dicts([part.state_dict(**options) for part in self.parts])
+        with self._driver.hub.lock:
+            self._follow_parts()
+            self._driver.sync()
+            shares, places = [part.state_dict(**options) for part in self.parts], itertools.count()
+        all_indices = [[next(places) for _ in state_dicts.flat(share["param_groups"])] for share in shares]
+        return state_dicts.join(
+            [group for share in shares for group in share["param_groups"]], shares, all_indices
+        )
 
     def _take_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Gives each part its groups. If one refuses, all keep what they had."""
-        checkpoint.check_keys(state_dict)
-        with self._turn.lock, contextlib.ExitStack() as undo:
-            checkpoint.match(self._follow_groups(), state_dict["param_groups"])
-            self._sync()
-            self._engine()._number_parameters()
-            *earlier, last = zip(self.parts, split_state_dict(state_dict, self.parts), strict=True)
-            for part, share in earlier:
-                restore = _restorer(part)
+        with self._driver.hub.lock, contextlib.ExitStack() as undo:
+            self._follow_parts()
+            state_dicts.check_fits(state_dict, self._groups.live)
+            self._driver.sync()
+            groups, all_progress = iter(state_dict["param_groups"]), []
+            for part in self.parts:
+                share = state_dicts.cut(
+                    state_dict, [next(groups) for _ in part.param_groups], part is self.parts[0]
+                )
+                undo.callback(to_the_end, _restorer(part))
                 part.load_state_dict(share)
-                undo.callback(restore)
-            last[0].load_state_dict(last[1])
+                all_progress.append(part._mirror.editor.get_progress())
+            counts = {key: max(progress[key] for progress in all_progress) for key in ("steps", "skipped")}
+            self.parts[0]._mirror.editor.resume(all_progress[0] | counts)
             undo.pop_all()
 
 
 def _restorer(part: Optimizer) -> Callable[[], None]:
     """What takes back the next load. That replaces tensors and writes none, so nothing is copied here."""
-    state_dict, engine = part.state_dict(), part._mirror.module
-    counts = engine._get_tensors(2**62)[1], engine._get_progress()  # A state dict may leave these out.
+    state_dict, mirror = part.state_dict(), part._mirror
+    table, progress = (
+        mirror.states.view.table,
+        mirror.editor.get_progress(),
+    )  # A state dict may leave these out.
 
     def restore() -> None:
-        part.load_state_dict(state_dict)
-        engine._resume(*counts)
-        part._sync()
+        if mirror.states.view.table is not table:
+            part.load_state_dict(state_dict)
+        mirror.editor.resume(progress, table)
+        mirror.pull()
 
     return restore
-
-
-class _Turn:
-    """A combination's lock. A fork takes it, and that of an engine that was handed out, before the parts'."""
-
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
-        self.module: Any = None
-        _forks.guard(self, outer=True)
-
-    def _hold(self) -> None:
-        self.lock.acquire()
-        if self.module is not None:
-            self.module._hold()
-
-    def _release(self, in_child: bool) -> None:
-        if self.module is not None:
-            self.module._release(in_child)
-        self.lock.release()

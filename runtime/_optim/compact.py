@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scriptoptim._optim import coded
-from scriptoptim._optim.mirror import has_shards
-from scriptoptim._optim.options import STORAGE, Group, rounds_at_random
-from scriptoptim._optim.states import States
+from scriptoptim._optim.options import rounds_at_random
+from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim.sync import coded
+from scriptoptim._optim.sync.aliases import has_shards
+from scriptoptim._optim.sync.state import States
+from scriptoptim._optim.values import Group
 from scriptoptim.scripted.state.codes import scale_key
 from scriptoptim.scripted.state.streams import expanded, stream_of
 
@@ -23,10 +25,10 @@ def _listed(state_dict: dict[str, Any], groups: list[Group]) -> Iterator[tuple[A
 
 def add_counts(state_dict: dict[str, Any], groups: list[Group], states: States) -> None:
     """The random bits follow from a parameter's count, which torch's SGD, for one, does not keep."""
-    if states.entries.shows_scalars_as == "hidden" and any(map(rounds_at_random, groups)):
-        counts = states.counts.table[:, 0].cpu()
+    if states.translator.hides_counts and any(map(rounds_at_random, groups)):
+        counts = states.view.table[:, 0].cpu()
         for key, param, group in _listed(state_dict, groups):
-            if rounds_at_random(group) and (count := counts[states.places[id(param)]]) > 0:
+            if rounds_at_random(group) and (count := counts[states.view.places[id(param)]]) > 0:
                 state_dict["state"].setdefault(key, {})["step"] = count.clone()
 
 
@@ -35,13 +37,13 @@ def _widened(param: Tensor, values: Tensor, scales: Tensor | None = None, *, dty
 
 
 def _expand_entry(entry: dict[str, Any], param: Tensor, states: States, narrowed: bool) -> dict[str, Any]:
-    tensors = states.tensors_of(entry)
+    tensors = states.translator.tensors(entry)
     # bfloat16 holds any 8-bit value, but float16 lacks the range.
     wider = param.dtype == torch.float16 or "master_param" in tensors
     dtype = torch.float32 if wider else param.dtype
     widen = functools.partial(_widened, dtype=dtype)
     if has_shards([param]):
-        from scriptoptim._optim.sharded import on_shards
+        from scriptoptim._optim.sync.shards import on_shards
 
         widen = functools.partial(on_shards, widen)
     entry, names = entry.copy(), coded.coded_names(tensors)

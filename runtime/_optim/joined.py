@@ -1,12 +1,45 @@
-"""The `state` and the state dict of a combination, made of its parts'."""
+"""The `param_groups` and the `state` of a combination, made of its parts'."""
 
 from collections import defaultdict
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
-from scriptoptim._optim.base import Optimizer
+from torch import Tensor
 
-StateDict = dict[str, Any]
+from scriptoptim._optim.base import Optimizer
+from scriptoptim._optim.values import Group, identical
+
+
+class JoinedGroups:
+    def __init__(self, parts: Sequence[Optimizer], cycles_beta1: bool) -> None:
+        self.parts = parts
+        # The parts that take a scheduler's "momentum" for their `beta1`.
+        self.with_betas = [part for part in parts if cycles_beta1 and "momentum" not in part.defaults]
+        # The list that user code sees, and its contents when they last agreed with the parts' lists.
+        self.live: list[Group] = []
+        self.agreed: list[Group] = []
+
+    def is_edited(self) -> bool:
+        return not identical(self.live, self.agreed)
+
+    def follow(self) -> None:
+        """Brings the list up to date with the parts' or, if user code has changed it, theirs with it."""
+        theirs = [group for part in self.parts for group in part.param_groups]
+        if self.is_edited():
+            if len(self.live) != len(theirs):
+                raise RuntimeError(
+                    f"param_groups has {len(self.live)} groups, but the parts have {len(theirs)}: "
+                    "add or remove a group in the part that it belongs to, which is in `parts`"
+                )
+            given = iter(self.live)
+            for part in self.parts:
+                part.param_groups[:] = [next(given) for _ in part.param_groups]
+            self.agreed[:] = self.live
+        elif not identical(self.live, theirs):
+            self.live[:] = self.agreed[:] = theirs
+        for group in (group for part in self.with_betas for group in part.param_groups):
+            if "momentum" in group:
+                group["betas"] = (group.pop("momentum"), *group["betas"][1:])
 
 
 class JoinedState(MutableMapping[Any, Any]):
@@ -14,16 +47,29 @@ class JoinedState(MutableMapping[Any, Any]):
 
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         self._parts = parts
+        # Where a parameter was last found: its part, its group and its place there, by its id.
+        self._places: dict[int, tuple[int, int, int]] = {}
+
+    def _is_at(self, key: Any, place: tuple[int, int, int]) -> bool:
+        part, group, index = place
+        found = [
+            own["params"][index : index + 1] for own in self._parts[part].param_groups[group : group + 1]
+        ]
+        return any(key is param for params in found for param in params)
 
     def _home(self, key: Any) -> defaultdict[Any, Any]:
         """The state of the part that has this parameter. The first part keeps any other key."""
         for part in self._parts:
             if key in part.state:
                 return part.state
-        for part in self._parts:
-            if any(key is param for group in part.param_groups for param in group["params"]):
-                return part.state
-        return self._parts[0].state
+        if isinstance(key, Tensor) and not self._is_at(key, self._places.get(id(key), (0, 0, 0))):
+            self._places = {
+                id(param): (place, number, index)
+                for place, part in enumerate(self._parts)
+                for number, group in enumerate(part.param_groups)
+                for index, param in enumerate(group["params"])
+            }
+        return self._parts[self._places.get(id(key), (0,))[0] if isinstance(key, Tensor) else 0].state
 
     def __getitem__(self, key: Any) -> Any:
         return self._home(key)[key]
@@ -39,6 +85,12 @@ class JoinedState(MutableMapping[Any, Any]):
 
     def __len__(self) -> int:
         return sum(len(part.state) for part in self._parts)
+
+    def __bool__(self) -> bool:
+        """torch.distributed.checkpoint takes any state for a sign that all has been made, but Adagrad's
+        comes early."""
+        states = [part.state for part in self._parts]
+        return all(states) or (any(states) and self._parts[0]._driver.engine._steps() > 0)
 
     # The inherited ones count on a KeyError.
 
@@ -62,27 +114,3 @@ class JoinedState(MutableMapping[Any, Any]):
 
     def __repr__(self) -> str:
         return repr(self.copy())
-
-
-def join_state_dicts(state_dicts: Sequence[StateDict]) -> StateDict:
-    """As torch.optim gives it for one optimizer over all the groups."""
-    state, groups, first = {}, [], 0
-    for saved in state_dicts:
-        ids = {key: first + key for group in saved["param_groups"] for key in group["params"]}
-        state.update({ids.get(key, key): entry for key, entry in saved["state"].items()})
-        groups += [
-            {**group, "params": list(map(ids.get, group["params"]))} for group in saved["param_groups"]
-        ]
-        first += sum(len(group["params"]) for group in saved["param_groups"])
-    return {"state": state, "param_groups": groups}
-
-
-def split_state_dict(saved: StateDict, parts: Sequence[Optimizer]) -> list[StateDict]:
-    groups, state = iter(saved["param_groups"]), dict(saved["state"])
-    shares: list[StateDict] = []
-    for part in parts:
-        own = [next(groups) for _ in part.param_groups]
-        ids = [key for group in own for key in group["params"]]
-        shares.append({"state": {key: state.pop(key) for key in ids if key in state}, "param_groups": own})
-    shares[0]["state"].update(state)
-    return shares

@@ -1,118 +1,97 @@
 """Translates between a group of `param_groups` and the engine's options, which are all floats."""
 
-import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-from torch import Tensor
+from scriptoptim._optim.settings import DECLARED, STORAGE
+from scriptoptim._optim.values import Group, Options, changes, in_form_of, number, same
 
-Group = dict[str, Any]
-
-# Accepted for torch.optim's sake. The kernel decides for itself.
+# Accepted for torch.optim's sake. They do not choose the kernel.
 HINTS = ("foreach", "fused", "capturable", "differentiable")
-# Every group may have these, and has them only if asked to. A checkpoint does not change them.
-STORAGE = ("state_dtype", "stochastic_rounding")
-
-_PLAIN_NUMBERS = (float, int, bool)
-_IMMUTABLE = (float, int, str, type(None), torch.dtype)
-STATE_BITS = {None: 0.0, torch.float32: 32.0, torch.bfloat16: 16.0, "8bit": 8.0}
 
 
-class Unknown:
-    """Stands for a number while the SDK traces a constructor."""
-
-
-def number(name: str, value: Any) -> float:
-    if type(value) in _PLAIN_NUMBERS:
-        return float(value)
-    if isinstance(value, Unknown):
-        return value  # type: ignore[return-value]
-    try:
-        if not isinstance(value, str):
-            return float(value.detach() if getattr(value, "requires_grad", False) else value)
-    except (TypeError, ValueError, RuntimeError):
-        pass
-    raise ValueError(f"{name} is {value!r}, but must be one number")
-
-
-def _like(old: Any, value: float) -> Any:
-    """`value`, in the form that the group had."""
-    if type(old) is float:
-        return value
-    if isinstance(old, Tensor):
-        old.detach().fill_(value)
-        return old
-    if isinstance(old, bool):
-        return value != 0.0
-    return int(value) if isinstance(old, int) and value.is_integer() else value
-
-
-def same(a: float | None, b: float) -> bool:
-    return a == b or (a is not None and math.isnan(a) and math.isnan(b))
-
-
+@dataclass(frozen=True)
 class Codec:
-    """A number is itself. Subclass it for options that are not numbers."""
+    """A group has keys, such as "betas", and the engine has names, such as "beta1". Most are both."""
 
-    def __init__(self, **parts: tuple[str, ...]) -> None:
-        """`parts` names the elements of each option that is a tuple."""
-        self.parts = {"betas": ("beta1", "beta2"), **parts}
+    # The names of the elements of each key that is a tuple.
+    parts: Mapping[str, tuple[str, ...]] = field(default_factory=lambda: {"betas": ("beta1", "beta2")})
+    # The number that the rule gets in place of None, by name.
+    nones: Mapping[str, float] = field(default_factory=dict)
+    # For each key that takes words, the flags that each word stands for.
+    words: Mapping[str, Mapping[str | None, Options]] = field(default_factory=dict)
+    wrong_word: type[Exception] = ValueError
 
-    def encode_one(self, key: str, value: Any) -> dict[str, float]:
+    def label(self, name: str) -> str:
+        """As user code writes it."""
+        return next(
+            (f"{key}[{names.index(name)}]" for key, names in self.parts.items() if name in names), name
+        )
+
+    def _by_name(self, key: str, value: Any) -> Mapping[str, Any]:
         if key in HINTS:
             if key == "differentiable" and value:
                 raise RuntimeError("differentiable=True is not supported: a scripted step records no graph")
             return {}
-        if key == "state_dtype":
-            if not isinstance(value, _IMMUTABLE) or value not in STATE_BITS:
-                raise ValueError(
-                    f"state_dtype is {value!r}, but must be None, torch.float32, torch.bfloat16 or '8bit'"
-                )
-            return {key: STATE_BITS[value]}
-        if key == "stochastic_rounding":
-            if not isinstance(value, int | None):
-                raise ValueError(f"stochastic_rounding is {value!r}, but must be True or False")
-            return {key: float(bool(value))}
+        if key in self.words:
+            if value not in (known := tuple(self.words[key])):
+                raise self.wrong_word(f"{key} is {value!r}, but must be one of {known}")
+            return self.words[key][value]
         if key not in self.parts:
-            return {key: number(key, value)}
+            return {key: value}
         names = self.parts[key]
         if not isinstance(value, Iterable) or len(values := list(value)) != len(names):
             raise ValueError(f"{key} is {value!r}, but must be {len(names)} numbers")
-        return {name: number(name, part) for name, part in zip(names, values, strict=True)}
+        return dict(zip(names, values, strict=True))
 
-    def encode(self, group: Group, keys: Iterable[str]) -> dict[str, float]:
-        options: dict[str, float] = {}
+    def by_name(self, group: Group, keys: Iterable[str]) -> dict[str, Any]:
+        """The very objects that the group holds."""
+        named: dict[str, Any] = {}
         for key in keys:
             if key in group:
-                options.update(self.encode_one(key, group[key]))
-        return options
+                named.update(self._by_name(key, group[key]))
+        return named
 
-    def decode_one(self, group: Group, name: str, value: float) -> None:
+    def encode_one(self, name: str, value: Any) -> float:
         if name in STORAGE:
-            dtypes = {bits: dtype for dtype, bits in STATE_BITS.items()}
-            group[name] = dtypes[value] if name == "state_dtype" else value != 0.0
-            return
+            return DECLARED[name].encode(name, value)
+        return self.nones[name] if value is None and name in self.nones else number(name, value)
+
+    def encode(self, group: Group, keys: Iterable[str]) -> Options:
+        return {name: self.encode_one(name, value) for name, value in self.by_name(group, keys).items()}
+
+    def put(self, group: Group, name: str, value: Any) -> None:
         for key, names in self.parts.items():
             if name in names and key in group:
                 group[key] = tuple(
-                    _like(old, value) if part == name else old
-                    for part, old in zip(names, group[key], strict=True)
+                    value if own == name else old for own, old in zip(names, group[key], strict=True)
                 )
                 return
-        group[name] = _like(group.get(name), value)
+        group[name] = value
+
+    def decode(self, group: Group, name: str, value: float) -> None:
+        """Writes one of the engine's options into the group, in the form that it has there."""
+        for key, table in self.words.items():
+            if name in table[None]:
+                flags = table[group[key]] | {name: float(value != 0.0)}
+                words = [word for word, own in table.items() if own[name] == flags[name]]
+                group[key] = next((word for word in reversed(words) if table[word] == flags), words[-1])
+                return
+        if name in STORAGE:
+            group[name] = DECLARED[name].decode(value)
+        elif same(self.nones.get(name), value):
+            self.put(group, name, None)
+        elif name in group:
+            group[name] = in_form_of(group[name], value)
+        else:
+            self.put(group, name, in_form_of(self.by_name(group, self.parts).get(name), value))
 
 
-def storage_of(group: Group) -> Group:
-    return {key: group[key] for key in STORAGE if key in group}
+def edits(known: Options, encoded: Options, group: Group) -> Options:
+    """What `encoded` changes. A storage option that has left the group is off."""
+    return changes(known, encoded | {name: 0.0 for name in STORAGE if name in known and name not in group})
 
 
 def rounds_at_random(group: Group) -> bool:
     return bool(group.get("stochastic_rounding")) or group.get("state_dtype") == "8bit"
-
-
-def is_mutable(value: Any) -> bool:
-    """Whether an option can change while its group still holds the same object."""
-    if isinstance(value, _IMMUTABLE):
-        return False
-    return not isinstance(value, tuple) or any(map(is_mutable, value))

@@ -1,14 +1,15 @@
 """Makes optimizers the parts of a combination: checks that they can be, and gives them its settings."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from scriptoptim._errors import plain_errors
 from scriptoptim._optim.base import Optimizer
-from scriptoptim._optim.groups import option_keys
-from scriptoptim._optim.settings import ASSIGNABLE, Settings
+from scriptoptim._optim.settings import ASSIGNABLE, DECLARED, Settings
+from scriptoptim._optim.sync.groups import option_keys
 from scriptoptim.schedules import Schedule
 
 
@@ -19,8 +20,10 @@ def check_part(place: int, part: Any) -> None:
             f"part {place} is a {torch.typename(part)}, but must be a scriptoptim optimizer"
             + hint * isinstance(part, torch.optim.Optimizer)
         )
-    if part._search is not None:
-        raise ValueError(f"part {place} is {part._name}, which evaluates the loss itself and so steps alone")
+    if part._spec.search is not None:
+        raise ValueError(
+            f"part {place} is {part._spec.name}, which evaluates the loss itself and so steps alone"
+        )
     if type(part).step is not Optimizer.step:
         raise ValueError(f"part {place}, a {type(part).__name__}, has a step of its own, which would not run")
 
@@ -31,9 +34,21 @@ def check_disjoint(parts: Sequence[Optimizer]) -> None:
         for index, param in enumerate(param for group in part.param_groups for param in group["params"]):
             if (owner := owners.setdefault(id(param), place)) != place:
                 raise ValueError(
-                    f"parameter {index} of part {place} ({part._name}) is in part {owner} "
-                    f"({parts[owner]._name}) too, but a parameter may be in only one part"
+                    f"parameter {index} of part {place} ({part._spec.name}) is in part {owner} "
+                    f"({parts[owner]._spec.name}) too, but a parameter may be in only one part"
                 )
+
+
+def follow_moved(parts: Sequence[Optimizer]) -> None:
+    """A parameter that user code has moved to another part takes its state along, if that has the same
+    rule."""
+    check_disjoint(parts)
+    owners = {id(param): part for part in parts for group in part.param_groups for param in group["params"]}
+    for part in parts:
+        for param in [key for key in part.state if owners.get(id(key), part) is not part]:
+            entry, owner = part.state.pop(param), owners[id(param)]
+            if owner._spec.name == part._spec.name:
+                owner.state[param] = owner.state.get(param) or entry
 
 
 def _share(schedule: Schedule, groups: slice, count: int) -> Schedule:
@@ -48,48 +63,50 @@ def _share(schedule: Schedule, groups: slice, count: int) -> Schedule:
     return dataclasses.replace(schedule, **changes) if changes else schedule
 
 
-def _settings(place: int, part: Optimizer, common: Settings) -> Settings:
-    """`common`, whose schedule is the part's share, beside what the part may keep of its own."""
-    own, recipe = part._settings, common.recipe
+def _check_settings(place: int, part: Optimizer, common: Settings) -> None:
+    """`common` has the part's share of the schedule."""
+    own, label, schedule = part._mirror.settings(), f"part {place} ({part._spec.name})", common["schedule"]
     for name in ASSIGNABLE:
-        value = getattr(own.recipe, name)
-        if value is not None and value is not False and value != getattr(recipe, name):
+        if own[name] is not DECLARED[name].default and own[name] != common[name]:
             raise ValueError(
-                f"part {place} ({part._name}) has {name}={value}, but that holds for all parts together: "
+                f"{label} has {name}={own[name]}, but that holds for all parts together: "
                 "pass it to combine instead"
             )
-    if own.schedule and common.schedule and own.schedule != common.schedule:
-        raise ValueError(
-            f"part {place} ({part._name}) has a schedule of its own: give one to combine or to the parts"
-        )
-    recipe = recipe._replace(master_weights=own.recipe.master_weights)
-    chosen = Settings(own.kernel, own.schedule or common.schedule, recipe)
-    if chosen.schedule and not own.schedule:
-        keys = option_keys(part.defaults, chosen)
-        groups = [part._codec.encode(group, keys) for group in part.param_groups]
+    if schedule and own["schedule"] and own["schedule"] != schedule:
+        raise ValueError(f"{label} has a schedule of its own: give one to combine or to the parts")
+    if schedule and not own["schedule"]:
+        keys = option_keys(part.defaults, schedule)
+        groups = [part._spec.codec.encode(group, keys) for group in part.param_groups]
         if not all("lr" in options for options in groups):
-            raise ValueError(f"part {place} ({part._name}) has no option 'lr' for a schedule to move")
-        chosen.schedule._build(groups)
-    return chosen
+            raise ValueError(f"{label} has no option 'lr' for a schedule to move")
+        schedule._build(groups)
 
 
-def _start_schedule(part: Optimizer, chosen: Settings) -> None:
-    state = part.state_dict()["state"]
-    part._reconfigure(chosen.schedule, chosen.recipe, part.param_groups)
-    if state:
-        part.load_state_dict(part.state_dict() | {"state": state})
+def _own_tensors(parts: Sequence[Optimizer]) -> None:
+    """A schedule writes an option that is a tensor in place, and each part's would take the others' for
+    edits."""
+    owners: dict[int, Optimizer] = {}
+    for part in parts:
+        codec = part._spec.codec
+        clones: dict[int, torch.Tensor] = {}
+        for group in (part.defaults, *part.param_groups):
+            for name, value in codec.by_name(group, part.defaults).items():
+                if isinstance(value, torch.Tensor) and owners.setdefault(id(value), part) is not part:
+                    codec.put(group, name, clones.setdefault(id(value), value.clone()))
 
 
-def enlist(parts: Iterable[Optimizer], common: Settings) -> None:
+def enlist(parts: Sequence[Optimizer], common: Settings) -> None:
     """Gives every part the common settings, or raises and changes none."""
-    parts, first, all_chosen = list(parts), 0, []
-    count = sum(len(part.param_groups) for part in parts)
+    count, first, schedules = sum(len(part.param_groups) for part in parts), 0, []
     for place, part in enumerate(parts):
         groups = slice(first, first := first + len(part.param_groups))
-        schedule = common.schedule and _share(common.schedule, groups, count)
-        all_chosen.append(_settings(place, part, common._replace(schedule=schedule)))
-    for part, chosen in zip(parts, all_chosen, strict=True):
-        if chosen.schedule is not part._settings.schedule:
-            _start_schedule(part, chosen)
+        schedules.append(common["schedule"] and _share(common["schedule"], groups, count))
+        _check_settings(place, part, common | {"schedule": schedules[-1]})
+    if any(schedules) or any(part._mirror.groups.schedule for part in parts):
+        _own_tensors(parts)
+    for part, schedule in zip(parts, schedules, strict=True):
+        if schedule and not part._mirror.groups.schedule:
+            with plain_errors():
+                part._mirror.start_schedule(schedule)
         for name in ASSIGNABLE:
-            setattr(part, name, getattr(chosen.recipe, name))
+            part._driver.assign(name, common[name])

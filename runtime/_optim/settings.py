@@ -1,73 +1,140 @@
-"""The arguments of every optimizer, which hold for all its groups together."""
+"""The arguments that every optimizer takes.
 
-from typing import Any, Literal, NamedTuple, TypedDict
+To add one, declare it in `Common`. The constructors, the attributes, pickles, `combine`, `describe()` and the
+SDK all read the declarations. Script finds it in `Control.settings`, in `Store.settings` or among a group's
+options.
+"""
+
+import contextlib
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 import torch
 
 from scriptoptim._native import kernels
-from scriptoptim._optim.options import Group, number
+from scriptoptim._optim.values import Group, Options, number, same
 from scriptoptim.schedules import Schedule
-from scriptoptim.scripted.state.store import Recipe
+from scriptoptim.scripted.ranges import Range, bounded, check_range, one_of
+
+
+class Declared(NamedTuple):
+    # "engine": it holds for all parts of a combination, and may be assigned between steps. "part": it holds
+    # for one optimizer's groups, and is fixed when that is built. "group": it says how a group's numbers are
+    # stored. A group has it only if asked to, and a checkpoint leaves it.
+    scope: Literal["engine", "part", "group"]
+    # The engine's number for each value that is none. The first is the default.
+    words: Mapping[Any, float]
+    # None if it takes no other number.
+    numbers: Range | None = None
+    # What the engine's numbers must be, for a message.
+    wanted: str = "0 or 1"
+
+    @property
+    def default(self) -> Any:
+        return next(iter(self.words))
+
+    @property
+    def allowed(self) -> Range:
+        """Of the engine's numbers."""
+        return self.numbers or one_of(list(self.words.values()), f"NAME is VALUE, but must be {self.wanted}")
+
+    def encode(self, name: str, value: Any) -> float:
+        with contextlib.suppress(KeyError, TypeError):
+            return self.words[value]
+        if self.numbers is None:
+            raise ValueError(f"{name} is {value!r}, but must be {_either(list(map(repr, self.words)))}")
+        check_range(self.numbers, name, result := number(name, value))
+        return result
+
+    def decode(self, value: float) -> Any:
+        return next((word for word, own in self.words.items() if same(own, value)), value)
+
+
+def _either(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}"
+
+
+_FLAG = {False: 0.0, True: 1.0, None: 0.0}
+_BITS = {None: 0.0, torch.float32: 32.0, torch.bfloat16: 16.0, "8bit": 8.0}
 
 
 class Common(TypedDict, total=False):
-    """The keyword-only arguments of every optimizer."""
-
     kernel: str
     schedule: Schedule | None
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    master_weights: bool
-    # Each group may have its own of these two.
-    state_dtype: torch.dtype | Literal["8bit"] | None
-    stochastic_rounding: bool
+    max_grad_norm: Annotated[float | None, Declared("engine", {None: math.nan}, bounded(least=0))]
+    skip_nonfinite: Annotated[bool, Declared("engine", _FLAG)]
+    master_weights: Annotated[bool, Declared("part", _FLAG)]
+    state_dtype: Annotated[
+        torch.dtype | Literal["8bit"] | None, Declared("group", _BITS, wanted="8, 16 or 32 bits, or 0")
+    ]
+    stochastic_rounding: Annotated[bool, Declared("group", _FLAG)]
 
 
-class Settings(NamedTuple):
-    kernel: str
-    schedule: Schedule | None
-    recipe: Recipe
+DECLARED: dict[str, Declared] = {
+    name: hint.__metadata__[0]
+    for name, hint in Common.__annotations__.items()
+    if hasattr(hint, "__metadata__")
+}
+STORAGE = tuple(name for name, declared in DECLARED.items() if declared.scope == "group")
+ASSIGNABLE = tuple(name for name, declared in DECLARED.items() if declared.scope == "engine")
+FLAGS = tuple(name for name, declared in DECLARED.items() if declared.words is _FLAG)
+# An optimizer's settings are those that no group has for itself. Script has all but the schedule as numbers.
+NUMBERS = tuple(name for name in DECLARED if name not in STORAGE)
+NAMES = frozenset({"schedule", *NUMBERS})
+
+Settings = dict[str, Any]
 
 
-NAMES = frozenset({"schedule", *Recipe._fields})
-# These may change after the optimizer is built, and a combination gives them to all its parts.
-ASSIGNABLE = ("max_grad_norm", "skip_nonfinite")
+def encode(settings: Mapping[str, Any]) -> Options:
+    """With the defaults of those that it lacks."""
+    return {name: DECLARED[name].encode(name, settings.get(name, DECLARED[name].default)) for name in NUMBERS}
 
 
-def checked(
-    kernel: str, schedule: Any, max_grad_norm: Any, skip_nonfinite: Any, master_weights: Any
-) -> Settings:
+def decode(numbers: Options) -> Settings:
+    return {name: DECLARED[name].decode(value) for name, value in numbers.items()}
+
+
+def checked(common: Mapping[str, Any]) -> Settings:
+    """All the settings, and the kernel."""
+    kernel, schedule = common.get("kernel", "auto"), common.get("schedule")
     kernels.requested(kernel)
     if schedule is not None and not isinstance(schedule, Schedule):
         raise TypeError(f"schedule is a {type(schedule).__name__}, but must be one of scriptoptim.schedules")
-    if max_grad_norm is not None and not (max_grad_norm := number("max_grad_norm", max_grad_norm)) >= 0:
-        raise ValueError(f"max_grad_norm is {max_grad_norm}, but must be at least 0")
-    return Settings(kernel, schedule, Recipe(max_grad_norm, bool(skip_nonfinite), bool(master_weights)))
+    return {"kernel": kernel, "schedule": schedule, **decode(encode(common))}
 
 
-def _contradicts(settings: Settings, name: str, value: Any) -> bool:
-    """A value that could not be the setting, such as the name of a schedule, is a program's own note."""
+def could_be(name: str, value: Any) -> bool:
+    """Any other value, such as the name of a schedule, is a note that user code keeps under that name."""
     if name == "schedule":
-        return isinstance(value, Schedule) and value != settings.schedule
-    is_setting = isinstance(value, int | float) or (value is None and name == "max_grad_norm")
-    return is_setting and value != getattr(settings.recipe, name)
+        return isinstance(value, Schedule)
+    return isinstance(value, int | float) or (value is None and name not in FLAGS)
 
 
 def check_group(group: Group, settings: Settings) -> None:
     for name in NAMES.intersection(group):
-        if _contradicts(settings, name, group[name]):
+        if could_be(name, group[name]) and group[name] != settings[name]:
             raise ValueError(
                 f"a group has {name}={group[name]!r}, but {name} holds for all groups together: "
                 "pass it to the optimizer, or give that group an optimizer of its own"
             )
 
 
-def assigned(settings: Settings, name: str, value: Any) -> Settings:
-    """The settings after `opt.name = value`."""
-    if name in ASSIGNABLE:
-        return checked(settings.kernel, settings.schedule, *settings.recipe._replace(**{name: value}))
-    if _contradicts(settings, name, value):
-        raise AttributeError(
-            f"{name} is fixed when an optimizer is built: build another, and load_state_dict"
-        )
-    return settings
+class Setting:
+    """An optimizer's attribute for one of its settings."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, opt: Any, cls: type | None = None) -> Any:
+        if opt is None:
+            return self
+        notes = vars(opt)
+        return notes[self.name] if self.name in notes else opt._driver.mirrors[0].settings()[self.name]
+
+    def __set__(self, opt: Any, value: Any) -> None:
+        if hasattr(opt, "_driver") and (self.name in ASSIGNABLE or could_be(self.name, value)):
+            opt._driver.assign(self.name, value)
+            vars(opt).pop(self.name, None)
+        else:
+            vars(opt)[self.name] = value

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from scriptoptim._facts import facts_of
+from scriptoptim._facts import Source
 from scriptoptim._native import cache, cpu, toolchain
 from scriptoptim._native.errors import NoKernel
 from scriptoptim._optim import BUILT_IN
@@ -38,17 +38,14 @@ def _save(module: jit.ScriptModule, path: Path) -> None:
                 target.writestr(zipfile.ZipInfo(record.filename), source.read(record), record.compress_type)
 
 
-def _kernels(engines: Mapping[str, jit.ScriptModule]) -> Iterable[Path]:
+def _kernels(sources: Mapping[str, Source]) -> Iterable[Path]:
     """For every instruction set, since the application may run on any CPU of this architecture."""
     with ThreadPoolExecutor(build.JOBS) as pool:
-        for name, engine in engines.items():
-            rule = facts_of(engine).rule
+        for name, source in sources.items():
             try:
                 first, *rest = reversed(cpu.INSTRUCTION_SETS)
-                yield cache.build_for(engine, rule, first)
-                yield from [
-                    job.result() for job in [pool.submit(cache.build_for, engine, rule, s) for s in rest]
-                ]
+                yield cache.build_for(source, first)
+                yield from [job.result() for job in [pool.submit(cache.build_for, source, s) for s in rest]]
             except NoKernel as error:
                 _log.info("%s: stays portable: %s", name, error)
 
@@ -58,11 +55,11 @@ def _write(path: Path, text: str) -> None:
     path.write_text(text, encoding="utf-8")
 
 
-def write_sdk(folder: Path, others: Mapping[str, jit.ScriptModule], gpu: bool) -> Path:
-    """`others` are more engines to hold the kernels of. A failure leaves nothing behind."""
+def write_sdk(folder: Path, others: Mapping[str, Source], gpu: bool) -> Path:
+    """`others` are more rules to hold the kernels of. A failure leaves nothing behind."""
     library, native = build.build_movable_library(), cache.build_library()
-    engines = {name: engine for face in BUILT_IN.values() for name, engine in makers.engines(face)}
-    kernels = set(_kernels({**engines, **others}))
+    templates = makers.built_in_templates()
+    kernels = set(_kernels({**{name: template.part for name, template in templates.items()}, **others}))
     needed = shipping.needed_libraries(build.build_package() / build.LIBRARY, gpu)
     lib, libtorch = folder / "lib", folder / "libtorch"
     copies = {
@@ -75,12 +72,12 @@ def write_sdk(folder: Path, others: Mapping[str, jit.ScriptModule], gpu: bool) -
         shutil.copytree(toolchain.TORCH / "include", libtorch / "include")
         for name, text in build.public_headers().items():
             _write(folder / "include" / "scriptoptim" / name, text)
-        for name, engine in engines.items():
-            _save(engine, lib / "rules" / "engines" / f"{name}.pt")
-        for name, face in BUILT_IN.items():
-            _save(makers.options_maker(face), lib / "rules" / "options" / f"{name}.pt")
+        for name, template in templates.items():
+            _save(template.editor, lib / "rules" / "engines" / f"{name}.pt")
+        for name, cls in BUILT_IN.items():
+            _save(makers.options_maker(cls), lib / "rules" / "options" / f"{name}.pt")
         _save(makers.schedule_maker(), lib / "rules" / "schedules.pt")
         # Last, so that an SDK that a build can find is whole.
-        for template, target in _BUILD_FILES.items():
-            _write(folder / target, build.filled(toolchain.SOURCES / "sdk" / template))
+        for text_file, target in _BUILD_FILES.items():
+            _write(folder / target, build.filled(toolchain.SOURCES / "sdk" / text_file))
     return folder.absolute()

@@ -42,9 +42,9 @@ class Remote(nn.Module):
 class Endpoint(nn.Module):
     """An owner's engine, as RPC reaches it. Those that share `turn` step in turn, and wait in `queue`."""
 
-    def __init__(self, engine: Any, queue: Any, turn: Any, scheduled: bool) -> None:
+    def __init__(self, editor: Any, queue: Any, turn: Any, scheduled: bool) -> None:
         super().__init__()
-        self.engine = engine
+        self.editor = editor
         self.queue = queue
         self.turn = turn
         self.scheduled = scheduled
@@ -52,7 +52,7 @@ class Endpoint(nn.Module):
     @export
     def measure(self, context_id: int, edits: list[dict[str, float]] | None) -> float:
         self.edit(edits)  # First, since options decide which gradients are valid.
-        total: float = self.engine._measure(self.gradients(context_id))
+        total: float = self.editor.engine._measure(self.gradients(context_id))
         return total
 
     @export
@@ -65,20 +65,20 @@ class Endpoint(nn.Module):
         with self.queue.lock, self.turn.lock:
             self.edit(edits)
             # A bumped version would fail the backward pass of every trainer that is past its forward.
-            stepped = self.engine._step(grads, sum_of_squares, 1.0, False)
+            stepped = self.editor.engine._step(grads, sum_of_squares, 1.0, False)
             if self.scheduled:
-                options = self.engine._get_options()[0]
+                options = self.editor.get_options()[0]
         return stepped, options
 
     @export
     def edit(self, edits: list[dict[str, float]] | None) -> None:
         if edits is not None:
             for group, changes in enumerate(edits):
-                self.engine._set_options(group, changes)
+                self.editor.change_options({group: changes})
 
     def gradients(self, context_id: int) -> list[Tensor | None]:
         found = dist_autograd.get_gradients(context_id)
-        return [found.get(param) for param in self.engine.params()]
+        return [found.get(param) for param in self.editor.engine.params()]
 
 
 def measure(endpoint: RRef[Remote], context_id: int, edits: list[dict[str, float]] | None) -> float:

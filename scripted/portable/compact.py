@@ -8,7 +8,7 @@ from scriptoptim.scripted.jit import interface
 from scriptoptim.scripted.portable.update import Update
 from scriptoptim.scripted.protocols import Protocol
 from scriptoptim.scripted.state.codes import has_scales_by_row, product, scale_key, scales_of, scales_shape
-from scriptoptim.scripted.state.rounding import counters_at, first_counter, seed_of
+from scriptoptim.scripted.state.rounding import counters_at, first_counter
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.state.streams import (
     Stream,
@@ -197,7 +197,7 @@ class Compact:
         streams = _streams_of(update, row, store.state[index])
         if not any([_converts(streams, column) for column in range(len(streams))]):
             return False
-        seed, grad = seed_of(update.step, index), row[1]
+        seed, grad = update.seed_of(index), row[1]
         if grad.is_sparse and grad.sparse_dim() > 0:
             if update.options.get("coalesce_grad", 1.0) != 0.0:
                 grad = widened(grad).coalesce()
@@ -215,7 +215,7 @@ class Compact:
         self, update: Update, store: Store, indices: list[int], rows: list[list[Tensor]]
     ) -> None:
         streams = [_streams_of(update, row, store.state[index]) for index, row in zip(indices, rows)]
-        _step_whole(update, streams, [seed_of(update.step, index) for index in indices])
+        _step_whole(update, streams, [update.seed_of(index) for index in indices])
 
     def step_pack(self, update: Update, indices: list[int], sizes: list[int], row: list[Tensor]) -> None:
         """Each member draws the random bits that it would draw alone."""
@@ -223,7 +223,7 @@ class Compact:
         results = _run_converted(update, streams)
         owners = torch.repeat_interleave(torch.tensor(sizes), output_size=len(row[0])).to(device)
         offsets = counters_at(torch.arange(len(row[0]), dtype=torch.int32, device=device), 0)
-        seeds = [seed_of(update.step, index) for index in indices]
+        seeds = [update.seed_of(index) for index in indices]
         for stream, result in zip(streams, results):
             if result is not None and stream.random:
                 firsts: list[int] = []

@@ -8,12 +8,29 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.adagrad import rate
+from scriptoptim.scripted.protocols import FusedNumbers
+from scriptoptim.scripted.rules import adagrad
+from scriptoptim.scripted.tensors import number
 
 
-def _steps(batch: Batch) -> list[Tensor]:
-    step = torch.full([], batch.step, dtype=torch.float32, device=batch.params[0].device)
-    return [step] * len(batch.params)
+def _counts(batch: Batch, numbers: FusedNumbers) -> list[Tensor]:
+    if len(numbers.counts) > 0:
+        return numbers.counts
+    return [torch.full([], batch.step, dtype=torch.float32, device=batch.params[0].device)] * len(
+        batch.params
+    )
+
+
+def _inputs(batch: Batch, lr: float, numbers: FusedNumbers) -> tuple[list[Tensor], Tensor, Tensor | None]:
+    """The gradients, the rate and the scale.
+
+    An operator that unscales writes the gradients, so it gets copies.
+    """
+    rate, scale = numbers.rate, numbers.grad_scale
+    rate = number(lr) if rate is None else rate.detach().float()
+    if scale is None:
+        return batch.grads, rate, None
+    return list(torch._foreach_mul(batch.grads, 1.0)), rate, scale.float()
 
 
 def _optional(batch: Batch, key: str) -> list[Tensor]:
@@ -28,18 +45,25 @@ class FusedSGD:
     def takes(self, param: Tensor) -> bool:
         return param.is_cpu or param.is_cuda
 
-    def update(self, batch: Batch, options: dict[str, float]) -> None:
+    def steady_scalars(self, options: dict[str, float]) -> dict[str, float] | None:
+        """Without dampening, a first step is a later one from a buffer of zeros."""
+        return {"moving": float(options["momentum"] != 0.0)} if options["dampening"] == 0.0 else None
+
+    def update(self, batch: Batch, options: dict[str, float], numbers: FusedNumbers) -> None:
+        grads, lr, scale = _inputs(batch, options["lr"], numbers)
         torch._fused_sgd_(
             batch.params,
-            batch.grads,
+            grads,
             _optional(batch, "momentum_buffer"),
             weight_decay=options["weight_decay"],
             momentum=options["momentum"],
-            lr=options["lr"],
+            lr=lr,
             dampening=options["dampening"],
             nesterov=options["nesterov"] != 0.0,
             maximize=False,
             is_first_step=batch.scalars["moving"] == 0.0 and options["momentum"] != 0.0,
+            grad_scale=scale,
+            found_inf=numbers.found_inf,
         )
         if options["momentum"] != 0.0:
             batch.scalars["moving"] = 1.0
@@ -52,18 +76,25 @@ class FusedAdam:
     def takes(self, param: Tensor) -> bool:
         return param.is_cpu or param.is_cuda
 
-    def update(self, batch: Batch, options: dict[str, float]) -> None:
-        p, g, m, v = batch.params, batch.grads, batch.state["exp_avg"], batch.state["exp_avg_sq"]
-        peak, steps, amsgrad = _optional(batch, "max_exp_avg_sq"), _steps(batch), options["amsgrad"] != 0.0
-        lr, beta1, beta2 = options["lr"], options["beta1"], options["beta2"]
-        decay, eps = options["weight_decay"], options["eps"]
+    def steady_scalars(self, options: dict[str, float]) -> dict[str, float] | None:
+        none: dict[str, float] = {}
+        return none
+
+    def update(self, batch: Batch, options: dict[str, float], numbers: FusedNumbers) -> None:
+        g, lr, scale = _inputs(batch, options["lr"], numbers)
+        p, m, v = batch.params, batch.state["exp_avg"], batch.state["exp_avg_sq"]
+        peak, counts = _optional(batch, "max_exp_avg_sq"), _counts(batch, numbers)
+        beta1, beta2, amsgrad = options["beta1"], options["beta2"], options["amsgrad"] != 0.0
+        decay, eps, found_inf = options["weight_decay"], options["eps"], numbers.found_inf
         # fmt: off
         if options["decoupled_weight_decay"] != 0.0:
-            torch._fused_adamw_(p, g, m, v, peak, steps, lr=lr, beta1=beta1, beta2=beta2,
-                                weight_decay=decay, eps=eps, amsgrad=amsgrad, maximize=False)
+            torch._fused_adamw_(p, g, m, v, peak, counts, lr=lr, beta1=beta1, beta2=beta2, weight_decay=decay,
+                                eps=eps, amsgrad=amsgrad, maximize=False, grad_scale=scale,
+                                found_inf=found_inf)
         else:
-            torch._fused_adam_(p, g, m, v, peak, steps, lr=lr, beta1=beta1, beta2=beta2,
-                               weight_decay=decay, eps=eps, amsgrad=amsgrad, maximize=False)
+            torch._fused_adam_(p, g, m, v, peak, counts, lr=lr, beta1=beta1, beta2=beta2, weight_decay=decay,
+                               eps=eps, amsgrad=amsgrad, maximize=False, grad_scale=scale,
+                               found_inf=found_inf)
         # fmt: on
 
 
@@ -74,13 +105,16 @@ class FusedAdagrad:
     def takes(self, param: Tensor) -> bool:
         return param.is_cpu
 
-    def update(self, batch: Batch, options: dict[str, float]) -> None:
+    def steady_scalars(self, options: dict[str, float]) -> dict[str, float] | None:
+        return None
+
+    def update(self, batch: Batch, options: dict[str, float], numbers: FusedNumbers) -> None:
         torch._fused_adagrad_(
             batch.params,
             batch.grads,
             batch.state["sum"],
-            _steps(batch),
-            lr=rate(batch.step, options),
+            _counts(batch, numbers),
+            lr=adagrad.rate(batch.step, options),
             lr_decay=0.0,
             weight_decay=options["weight_decay"],
             eps=options["eps"],

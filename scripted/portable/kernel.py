@@ -4,13 +4,14 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.portable.compact import converter
+from scriptoptim.scripted.portable.counted import step_counted
 from scriptoptim.scripted.portable.loose import step_loose
-from scriptoptim.scripted.portable.norm import total_square
+from scriptoptim.scripted.portable.norm import norms_by_kind
 from scriptoptim.scripted.portable.pack import Pack
-from scriptoptim.scripted.portable.plan import Cohort, planner
-from scriptoptim.scripted.portable.totals import totals
+from scriptoptim.scripted.portable.plan import Cohort, Work, planner
+from scriptoptim.scripted.portable.totals import Measuring
 from scriptoptim.scripted.portable.update import RuleCalls, Update
-from scriptoptim.scripted.protocols import Adapting, Fused, Rule
+from scriptoptim.scripted.protocols import Adapting, Fused, OnDevice, Rule
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.tensors import as_real, in_inference_mode
 
@@ -33,10 +34,12 @@ class Portable:
         self.planned_in_inference_mode = False
         self.cohorts: list[Cohort] = []
         self.packs: list[Pack] = []
-        # The parameters in no pack, those of them that had a gradient, and those whose gradient was sparse.
+        # The parameters in no pack, and those of them that had a gradient. Then the rest of what was planned
+        # for.
         self.unpacked: list[int] = []
         self.loose: list[int] = []
         self.sparse: list[int] = []
+        self.overlapping: list[int] = []
 
     def is_current(self, store: Store) -> bool:
         """Tensors made in inference mode, as a plan's may be, cannot be written outside it."""
@@ -54,34 +57,55 @@ class Portable:
         self.packs = self.packs[:0]
         return _present(grads, list(range(len(grads))))
 
-    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int] | None) -> float:
+    def norms(self, grads: list[Tensor | None], indices: list[int]) -> list[Tensor]:
+        """The norm of these gradients is that of the results."""
         values: list[Tensor] = []
         with torch.no_grad():
-            for index in list(range(len(grads))) if indices is None else indices:
+            for index in indices:
                 grad = grads[index]
                 if grad is not None:
                     values.append(as_real(grad._values() if grad.is_sparse else grad))
-            total = total_square(values)
-        return total
+            norms = norms_by_kind(values)
+        return norms
 
     def totals(
-        self, store: Store, adapting: Adapting, grads: list[Tensor | None], indices: list[int], factor: float
+        self,
+        store: Store,
+        adapting: Adapting,
+        grads: list[Tensor | None],
+        indices: list[int],
+        factor: float,
+        others: list[float],
     ) -> list[float]:
-        return totals(store, adapting, self.compact, grads, indices, factor)
+        """`others` are the sums over the other parameters, or empty."""
+        measuring, none = Measuring(adapting), indices[:0]
+        with torch.no_grad():
+            for cohort in self.planner.split(store, Work(grads, _present(grads, indices), none, none, False)):
+                update = Update(
+                    RuleCalls(measuring, None, store, cohort.group, cohort.keys, cohort.scalars, factor, None)
+                )
+                update.writes = False
+                step_loose(update, self.compact, store, cohort.loose, grads, False)
+        return measuring.added_to(others)
 
-    def holds(self, store: Store, indices: list[int], sparse: list[int]) -> bool:
-        same = self.is_current(store) and self.loose == indices and self.sparse == sparse
-        return same and all([cohort.is_uniform(store) for cohort in self.cohorts])
+    def holds(self, store: Store, work: Work) -> bool:
+        same = (
+            self.loose == work.indices and self.sparse == work.sparse and self.overlapping == work.overlapping
+        )
+        return same and self.is_current(store) and all([cohort.is_uniform(store) for cohort in self.cohorts])
 
-    def plan(self, store: Store, grads: list[Tensor | None], indices: list[int], screened: bool) -> None:
+    def plan(self, store: Store, work: Work) -> None:
+        grads = work.grads
         if store.scalars.is_inference() and not in_inference_mode(store.scalars):
             store.scalars = store.scalars.clone()
             store.revision += 1
-        everyone = indices.copy()
+        everyone = work.indices.copy()
         for pack in self.packs:
             everyone.extend(pack.indices)
         everyone.sort()
-        cohorts = self.planner.split(store, everyone, grads, screened)
+        cohorts = self.planner.split(
+            store, Work(grads, everyone, work.sparse, work.overlapping, work.screened)
+        )
         packs: list[Pack] = []
         packed = [False] * len(grads)
         for cohort in cohorts:
@@ -95,7 +119,8 @@ class Portable:
             if not is_packed:
                 unpacked.append(index)
         self.cohorts, self.packs, self.unpacked = cohorts, packs, unpacked
-        self.loose = _present(grads, unpacked) if screened else indices
+        self.loose = _present(grads, unpacked) if work.screened else work.indices
+        self.sparse, self.overlapping = work.sparse, work.overlapping
         self.revision, self.planned_in_inference_mode = store.revision, in_inference_mode(store.scalars)
 
     def apply(
@@ -103,30 +128,31 @@ class Portable:
         store: Store,
         rule: Rule,
         fused: Fused | None,
-        grads: list[Tensor | None],
-        indices: list[int],
-        sparse: list[int],
+        work: Work,
         factor: float,
+        divisor: Tensor | None,
         bump_versions: bool,
-        screened: bool,
     ) -> int:
-        """Steps the parameters at `indices` and, if it has `screened` the gradients, those it vouched for.
-
-        Returns their number.
-        """
+        """Returns the number of parameters that it has stepped."""
         count = 0
         with torch.no_grad():
-            if not self.holds(store, indices, sparse):
-                self.plan(store, grads, indices, screened)
-                self.sparse = sparse
+            if not self.holds(store, work):
+                self.plan(store, work)
             for cohort in self.cohorts:
-                scalars: list[float] = cohort.scalars.tolist()
-                options, names = store.options[cohort.group], store.traits.scalar_names
-                update = Update(RuleCalls(rule, fused, cohort.keys, options, names, scalars, factor))
+                update = Update(
+                    RuleCalls(rule, fused, store, cohort.group, cohort.keys, cohort.scalars, factor, divisor)
+                )
                 for pack in cohort.packs:
                     pack.step(update, self.compact, bump_versions)
                 if len(cohort.loose) > 0:
-                    step_loose(update, self.compact, store, cohort.loose, grads, bump_versions)
+                    step_loose(update, self.compact, store, cohort.loose, work.grads, bump_versions)
                 cohort.set_scalars(update.parts.scalars())
                 count += len(cohort.rows)
+        return count
+
+    def step_counted(self, store: Store, fused: Fused, grads: list[Tensor | None], given: OnDevice) -> int:
+        with torch.no_grad():
+            count = step_counted(store, fused, grads, given)
+        for pack in self.packs:
+            pack.grads = pack.grads[:0]
         return count

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from scriptoptim.scripted.batch import is_elementwise
 from scriptoptim.scripted.portable.compact import Converter
-from scriptoptim.scripted.portable.update import Update
+from scriptoptim.scripted.portable.update import Update, bump_version
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.tensors import is_half, widened
 
@@ -44,7 +44,7 @@ def _block_size(update: Update, param: Tensor) -> int:
     if not param.is_cpu:  # There a block only bounds the temporaries, and each costs several launches.
         return 33554432
     # A half has a widened copy of every column. A fused operator reads its scaled gradients back at once.
-    if is_half(param) or (update.has_fused and update.factor != 1.0):
+    if is_half(param) or (update.has_fused and update.scales):
         return 131072
     return 2097152 // param.element_size()
 
@@ -88,6 +88,7 @@ def step_loose(
 ) -> None:
     limit = _block_size(update, store.params[indices[0]])
     elementwise = is_elementwise(store.traits)
+    shares_launches = store.params[indices[0]].is_cuda and not store.traits.picks_tensors
     waiting: list[list[Tensor]] = []
     together: list[list[Tensor]] = []
     matrices: list[list[Tensor]] = []
@@ -96,15 +97,19 @@ def step_loose(
         param, grad, state = store.params[index], grads[index], store.state[index]
         assert grad is not None
         row = [param if bump else param.data, grad] + [state[key] for key in update.keys]
-        if bump and update.has_fused:  # torch's fused operators leave the version as it was.
-            param.as_strided([0], [1]).zero_()
+        if bump and update.has_fused:
+            bump_version(param)
         if not elementwise and store.traits.reach == "batch":
             together.append(row)
         elif update.compact and compact.step_one(update, store, index, row):
             pass
         elif store.traits.matrices_only and not store.tied[index]:
             matrices.append(row)
-        elif grad.is_sparse or not elementwise or store.tied[index]:
+        elif (
+            grad.is_sparse
+            or store.tied[index]
+            or not (elementwise or (shares_launches and param.numel() <= limit))
+        ):
             _step_whole(update, [row])
         else:
             cost = 0 if update.parts.needs_no_temporaries([[tensor] for tensor in row]) else param.numel()

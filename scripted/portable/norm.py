@@ -6,7 +6,8 @@ from torch import Tensor
 from scriptoptim.scripted.tensors import is_half
 
 
-def total_square(tensors: list[Tensor]) -> float:
+def norms_by_kind(tensors: list[Tensor]) -> list[Tensor]:
+    """One in float64 for each device and dtype, on that device. Nothing here waits for it."""
     alike: dict[str, list[Tensor]] = {}
     for tensor in tensors:
         key = f"{tensor.device} {tensor.dtype}"
@@ -19,8 +20,9 @@ def total_square(tensors: list[Tensor]) -> float:
             alike[key] = pieces
         else:
             alike[key].extend(pieces)
-    total = 0.0
+    norms: list[Tensor] = []
     for same in alike.values():
-        norms = torch._foreach_norm(same, 2, torch.float32 if is_half(same[0]) else None)
-        total += float(torch.stack(norms).cpu().double().square().sum())
-    return total
+        each = torch.stack(torch._foreach_norm(same, 2, torch.float32 if is_half(same[0]) else None))
+        # Some devices have no float64.
+        norms.append(torch.linalg.vector_norm(each if each.is_cuda else each.cpu(), dtype=torch.float64))
+    return norms

@@ -1,5 +1,7 @@
 """Splits the parameters that have gradients into batches."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -12,8 +14,20 @@ from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.tensors import is_small, pack_limit
 
 
+class Work(NamedTuple):
+    """What the portable kernel is to step. The lists of numbers hold parameters' indices."""
+
+    grads: list[Tensor | None]
+    indices: list[int]
+    sparse: list[int]
+    # Beside those that the store has as tied.
+    overlapping: list[int]
+    # Whether this kernel has screened the gradients. Then it steps those that it vouched for too.
+    screened: bool
+
+
 class Cohort:
-    """Parameters that share group, device, dtype and every scalar of state."""
+    """Parameters that share group, device, dtype, the form of their state and every scalar of it."""
 
     def __init__(self, store: Store, indices: list[int]) -> None:
         layout = store.layouts[indices[0]]
@@ -41,7 +55,9 @@ class Cohort:
     def add(
         self, store: Store, run: list[int], grads: list[Tensor | None], scratch: dict[str, Tensor]
     ) -> None:
-        if len(run) < 4:
+        # A GPU's foreach operators take dozens of tensors in a launch, so there a pack only spares the
+        # interpreter.
+        if len(run) < 4 or (len(run) < 256 and store.params[run[0]].is_cuda):
             self.loose.extend(run)
             return
         grad = grads[run[0]]
@@ -74,37 +90,36 @@ def _cohort(
     return cohort
 
 
-def _steps_alone(store: Store, index: int, screened: bool) -> bool:
+def _steps_alone(store: Store, index: int, overlaps: bool) -> bool:
     traits = store.traits
     if traits.reach == "batch":
         return store.firsts[index] != index
     # A rule that sees one tensor at a time may work its scalars out from it.
     if not is_elementwise(traits) and len(traits.scalar_names) > 1:
         return True
-    # Tensors that share memory go one after the other, and what the native kernel has left may be such.
-    return store.tied[index] or (not screened and store.params[index].is_cpu)
+    return overlaps or store.tied[index]  # Tensors that share memory go one after the other.
 
 
-def _split(store: Store, indices: list[int], grads: list[Tensor | None], screened: bool) -> list[Cohort]:
-    """Only gradients that this kernel has `screened` are packed."""
+def _split(store: Store, work: Work) -> list[Cohort]:
+    grads = work.grads
     scalars: list[list[float]] = store.scalars.tolist()
-    elementwise = is_elementwise(store.traits)
+    overlaps = [False] * len(grads)
+    for index in work.overlapping:
+        overlaps[index] = True
     members: dict[str, list[int]] = {}
-    for index in indices:
-        param, grad = store.params[index], grads[index]
-        assert grad is not None
-        if _steps_alone(store, index, screened):
+    for index in work.indices:
+        param, grad, layout = store.params[index], grads[index], store.layouts[index]
+        assert grad is not None and layout is not None
+        if _steps_alone(store, index, overlaps[index]):
             key = str(index)
         else:
             key = f"{store.groups[index]} {param.device} {param.dtype} {scalars[index]}"
-            layout = store.layouts[index]
-            assert layout is not None
-            if not elementwise:  # Its state may depend on the shape, as Adafactor's does.
-                key += str(layout.keys)
-            elif screened and not grad.is_sparse:
-                key = f"packs {grad.dtype} {key}"
-                if "stochastic_rounding" in store.options[store.groups[index]]:
-                    key += str(layout.dtypes)  # A pack of mixed state would be rounded to the nearest.
+            if store.traits.reach != "batch":
+                key += f"{grad.dtype} {layout.dtypes}"
+            if not is_elementwise(store.traits):  # Its state may depend on the shape, as Adafactor's does.
+                key += f"{layout.keys} {param.dim() if store.traits.reach != 'batch' else 0}"
+            elif work.screened and not grad.is_sparse:
+                key = "packs " + key
         if key not in members:
             members[key] = [index]
         else:
@@ -117,9 +132,7 @@ def _split(store: Store, indices: list[int], grads: list[Tensor | None], screene
 class Planner(Protocol):
     """`Splitter`, which few steps call, and which all would pay for optimising if it were inlined."""
 
-    def split(
-        self, store: Store, indices: list[int], grads: list[Tensor | None], screened: bool
-    ) -> list[Cohort]:
+    def split(self, store: Store, work: Work) -> list[Cohort]:
         pass
 
 
@@ -127,10 +140,8 @@ class Splitter:
     def __init__(self) -> None:
         pass
 
-    def split(
-        self, store: Store, indices: list[int], grads: list[Tensor | None], screened: bool
-    ) -> list[Cohort]:
-        return _split(store, indices, grads, screened)
+    def split(self, store: Store, work: Work) -> list[Cohort]:
+        return _split(store, work)
 
 
 def planner() -> Planner:

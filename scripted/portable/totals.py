@@ -4,16 +4,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.portable.compact import Converter
-from scriptoptim.scripted.portable.loose import step_loose
-from scriptoptim.scripted.portable.update import RuleCalls, Update
 from scriptoptim.scripted.protocols import Adapting
-from scriptoptim.scripted.state.store import Store
-
-
-def added(a: list[float], b: list[float]) -> list[float]:
-    """An empty list stands for zeros."""
-    return a + b if len(a) == 0 or len(b) == 0 else [x + y for x, y in zip(a, b)]
 
 
 class Measuring:
@@ -21,31 +12,26 @@ class Measuring:
 
     def __init__(self, adapting: Adapting) -> None:
         self.adapting = adapting
-        self.totals: list[float] = []
+        # By device: for each sum, its terms.
+        self.terms: dict[str, list[list[Tensor]]] = {}
+        # Unless it is written here, the compiler makes it a constant that all steps share.
+        self.terms.clear()
 
     def init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
         return {"": param}
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        self.totals = added(self.totals, self.adapting._measure_all(batch, options))
+        device, more = str(batch.params[0].device), self.adapting._measure_all(batch, options)
+        if device in self.terms:
+            for terms, others in zip(self.terms[device], more):
+                terms.extend(others)
+        else:
+            self.terms[device] = more
 
-
-def totals(
-    store: Store,
-    adapting: Adapting,
-    compact: Converter,
-    grads: list[Tensor | None],
-    indices: list[int],
-    factor: float,
-) -> list[float]:
-    measuring = Measuring(adapting)
-    table: list[list[float]] = store.scalars.tolist()
-    with torch.no_grad():
-        for index in indices:
-            layout, options = store.layouts[index], store.options[store.groups[index]]
-            if layout is not None and grads[index] is not None:
-                names, scalars = store.traits.scalar_names, table[store.firsts[index]]
-                update = Update(RuleCalls(measuring, None, layout.keys, options, names, scalars, factor))
-                update.writes = False
-                step_loose(update, compact, store, [index], grads, False)
-    return measuring.totals
+    def added_to(self, totals: list[float]) -> list[float]:
+        """It waits once for each device. An empty list stands for zeros."""
+        for sums in self.terms.values():
+            table = torch.stack([torch.stack(terms) for terms in sums]).cpu()
+            own: list[float] = table.double().sum(1).tolist()
+            totals = own if len(totals) == 0 else [a + b for a, b in zip(totals, own)]
+        return totals

@@ -3,12 +3,12 @@ import math
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.batch import Batch, Tensors
 
 
-def _rms(tensor: Tensor) -> Tensor:
-    norm: Tensor = torch.linalg.vector_norm(tensor)
-    return norm / math.sqrt(max(1, tensor.numel()))
+def _at_least(norms: Tensors, tensors: Tensors, rms: float) -> list[Tensor]:
+    """Each norm, or that of a tensor of its size with this root mean square."""
+    return [norm.clamp(min=rms * math.sqrt(max(1, tensor.numel()))) for norm, tensor in zip(norms, tensors)]
 
 
 class Adafactor:
@@ -30,22 +30,33 @@ class Adafactor:
         return {"row_var": param.new_zeros(lead + [rows, 1]), "col_var": param.new_zeros(lead + [1, columns])}
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        weight = math.pow(batch.step, options["beta2_decay"])
-        rate = min(options["lr"], 1.0 / math.sqrt(batch.step))
-        for i, (p, g) in enumerate(zip(batch.params, batch.grads)):
-            eps1, wide = options["eps1"], p.dtype == torch.float64
-            if math.isnan(eps1):  # None: the dtype's own epsilon.
-                eps1 = 2.0**-52 if wide else 2.0**-23
-            size = _rms(p).clamp(min=options["eps2"]) * rate
-            if options["weight_decay"] != 0.0:
-                p.mul_(1.0 - options["lr"] * options["weight_decay"])
-            u = g * g  # The portable kernel's one temporary.
-            if g.dim() < 2:
-                torch.rsqrt(batch.state["variance"][i].lerp_(u, weight), out=u)
-            else:
-                rows = batch.state["row_var"][i].lerp_(u.mean(-1, keepdim=True), weight)
-                columns = batch.state["col_var"][i].lerp_(u.mean(-2, keepdim=True), weight)
-                rows = rows / rows.mean(-2, keepdim=True).clamp(min=eps1)
-                torch.mul(rows.rsqrt(), columns.rsqrt(), out=u)  # No root is taken for each element.
-            u.clamp_(max=1.0 / max(eps1, 1e-300 if wide else 1e-38)).mul_(g)
-            p.addcmul_(u, size / (_rms(u) / options["d"]).clamp(min=1.0), value=-1.0)
+        p, g, weight = batch.params, batch.grads, math.pow(batch.step, options["beta2_decay"])
+        eps1, wide = options["eps1"], p[0].dtype == torch.float64
+        if math.isnan(eps1):  # None: the dtype's own epsilon.
+            eps1 = 2.0**-52 if wide else 2.0**-23
+        sizes = _at_least(torch._foreach_norm(p), p, options["eps2"])
+        if options["weight_decay"] != 0.0:
+            torch._foreach_mul_(p, 1.0 - options["lr"] * options["weight_decay"])
+
+        u = torch._foreach_pow(g, 2)  # The portable kernel's one temporary.
+        if p[0].dim() < 2:  # A batch's tensors have the same entries of state.
+            torch._foreach_lerp_(batch.state["variance"], u, weight)
+            torch._foreach_copy_(u, batch.state["variance"])
+            torch._foreach_rsqrt_(u)
+        else:
+            rows, columns = batch.state["row_var"], batch.state["col_var"]
+            torch._foreach_lerp_(rows, [each.mean(-1, keepdim=True) for each in u], weight)
+            torch._foreach_lerp_(columns, [each.mean(-2, keepdim=True) for each in u], weight)
+            means = torch._foreach_clamp_min([row.mean(-2, keepdim=True) for row in rows], eps1)
+            # No root is taken for each element.
+            by_row, by_column = (
+                torch._foreach_rsqrt(torch._foreach_div(rows, means)),
+                torch._foreach_rsqrt(columns),
+            )
+            for each, a, b in zip(u, by_row, by_column):
+                torch.mul(a, b, out=each)
+        torch._foreach_clamp_max_(u, 1.0 / max(eps1, 1e-300 if wide else 1e-38))
+        torch._foreach_mul_(u, g)
+
+        scales = torch._foreach_div(sizes, _at_least(torch._foreach_norm(u), u, options["d"]))
+        torch._foreach_addcmul_(p, u, scales, -min(options["lr"], 1.0 / math.sqrt(batch.step)) * options["d"])

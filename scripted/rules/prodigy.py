@@ -3,7 +3,7 @@ import math
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.batch import Batch, Tensors
 from scriptoptim.scripted.rules.moments import bias
 
 
@@ -11,15 +11,35 @@ def _beta3(options: dict[str, float]) -> float:
     return math.sqrt(options["beta2"]) if math.isnan(options["beta3"]) else options["beta3"]
 
 
-def gradient(p: Tensor, g: Tensor, options: dict[str, float]) -> Tensor:
-    coupled = options["weight_decay"] != 0.0 and options["decouple"] == 0.0
-    return g.add(p, alpha=options["weight_decay"]) if coupled else g
+def gradients(params: Tensors, grads: Tensors, options: dict[str, float]) -> Tensors:
+    if options["weight_decay"] != 0.0 and options["decouple"] == 0.0:
+        grads = torch._foreach_add(grads, params, alpha=options["weight_decay"])
+    return grads
 
 
-def next_sum(s: Tensor, g: Tensor, options: dict[str, float]) -> Tensor:
+def _sum_weight(options: dict[str, float]) -> float:
     """Sums are kept over d0, so that they do not underflow."""
     rate = options["d_last"] if options["safeguard_warmup"] != 0.0 else options["dlr"]
-    return (s * _beta3(options)).add_(g, alpha=options["d_last"] / options["d0"] * rate)
+    return options["d_last"] / options["d0"] * rate
+
+
+def add_to_sums(batch: Batch, grads: Tensors, options: dict[str, float]) -> None:
+    if options["lr"] > 0.0:
+        torch._foreach_mul_(batch.state["s"], _beta3(options))
+        torch._foreach_add_(batch.state["s"], grads, alpha=_sum_weight(options))
+
+
+def terms(batch: Batch, params: Tensors, grads: Tensors, options: dict[str, float]) -> list[list[Tensor]]:
+    """Each tensor's <g, p0 - p>, and the 1-norm that its s is about to have."""
+    if not options["lr"] > 0.0:
+        zeros = [param.new_zeros([]) for param in params]
+        return [zeros, zeros]
+    g, weight = gradients(params, grads, options), _sum_weight(options)
+    ways = torch._foreach_sub(batch.state["p0"], params)
+    progress = [torch.dot(a.reshape(-1), b.reshape(-1)) for a, b in zip(g, ways)]
+    sums = torch._foreach_mul(batch.state["s"], _beta3(options))
+    torch._foreach_add_(sums, g, alpha=weight)
+    return [progress, list(torch._foreach_norm(sums, 1))]
 
 
 def first_state(param: Tensor, sampled: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
@@ -29,22 +49,26 @@ def first_state(param: Tensor, sampled: Tensor, options: dict[str, float]) -> di
     return state
 
 
-def descend(batch: Batch, i: int, g: Tensor, options: dict[str, float]) -> None:
+def descend(batch: Batch, g: Tensors, options: dict[str, float]) -> None:
     """Adam's step on d g. The averages take the d that the step began with, and eps the new one."""
-    p, v, d = batch.params[i], batch.state["exp_avg_sq"][i], options["d_last"]
+    p, v, d = batch.params, batch.state["exp_avg_sq"], options["d_last"]
     beta1, beta2, learns = options["beta1"], options["beta2"], options["lr"] > 0.0
     if learns:
-        v.mul_(beta2).addcmul_(g, g, value=d * d * (1.0 - beta2))
+        torch._foreach_mul_(v, beta2)
+        torch._foreach_addcmul_(v, g, g, d * d * (1.0 - beta2))
     if beta1 > 0.0:
-        u = batch.state["exp_avg"][i]
+        u: Tensors = batch.state["exp_avg"]
         if learns:
-            u.mul_(beta1).add_(g, alpha=d * (1.0 - beta1))
+            torch._foreach_mul_(u, beta1)
+            torch._foreach_add_(u, g, alpha=d * (1.0 - beta1))
     else:
-        u = g * (options["d"] if learns else 0.0)
+        u = torch._foreach_mul(g, options["d"] if learns else 0.0)
     rate = options["dlr"] if options["d_denom"] != 0.0 else 0.0
     if options["weight_decay"] != 0.0 and options["decouple"] != 0.0:
-        p.mul_(1.0 - options["weight_decay"] * rate)
-    p.addcdiv_(u, v.sqrt().add_(options["d"] * options["eps"]), value=-rate)
+        torch._foreach_mul_(p, 1.0 - options["weight_decay"] * rate)
+    roots = torch._foreach_sqrt(v)
+    torch._foreach_add_(roots, options["d"] * options["eps"])
+    torch._foreach_addcdiv_(p, u, roots, -rate)
 
 
 def estimate(totals: list[float], groups: list[dict[str, float]]) -> None:
@@ -89,20 +113,12 @@ class Prodigy:
         return first_state(param, param, options)
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        for i, s in enumerate(batch.state["s"]):
-            g = gradient(batch.params[i], batch.grads[i], options)
-            if options["lr"] > 0.0:
-                s.copy_(next_sum(s, g, options))
-            descend(batch, i, g, options)
+        g = gradients(batch.params, batch.grads, options)
+        add_to_sums(batch, g, options)
+        descend(batch, g, options)
 
-    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[float]:
-        progress, size = 0.0, 0.0
-        if options["lr"] > 0.0:
-            for p, grad, s, p0 in zip(batch.params, batch.grads, batch.state["s"], batch.state["p0"]):
-                g = gradient(p, grad, options)
-                progress += float((g * (p0 - p)).sum())
-                size += float(next_sum(s, g, options).abs().sum())
-        return [progress, size]
+    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[list[Tensor]]:
+        return terms(batch, batch.params, batch.grads, options)
 
     def _advance_groups(self, totals: list[float], options: list[dict[str, float]]) -> None:
         estimate(totals, options)

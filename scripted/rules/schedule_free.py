@@ -52,7 +52,7 @@ class ScheduleFreeAdamW:
             group["lr_max"] = max(group["lr_max"], group["scheduled_lr"])
             group["weight_sum"] += _weight(group)
 
-    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[float]:
+    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[list[Tensor]]:
         return []
 
     def _moved_weights(

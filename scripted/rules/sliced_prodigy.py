@@ -1,7 +1,7 @@
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.prodigy import descend, estimate, first_state, gradient, next_sum
+from scriptoptim.scripted.rules.prodigy import add_to_sums, descend, estimate, first_state, gradients, terms
 
 
 def _sample(tensor: Tensor, options: dict[str, float]) -> Tensor:
@@ -22,21 +22,13 @@ class SlicedProdigy:
         return first_state(param, _sample(param, options), options)
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        for i, s in enumerate(batch.state["s"]):
-            g = gradient(batch.params[i], batch.grads[i], options)
-            if options["lr"] > 0.0:
-                s.copy_(next_sum(s, _sample(g, options), options))
-            descend(batch, i, g, options)
+        g = gradients(batch.params, batch.grads, options)
+        add_to_sums(batch, [_sample(grad, options) for grad in g], options)
+        descend(batch, g, options)
 
-    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[float]:
-        progress, size = 0.0, 0.0
-        if options["lr"] > 0.0:
-            for param, grad, s, p0 in zip(batch.params, batch.grads, batch.state["s"], batch.state["p0"]):
-                p = _sample(param, options)
-                g = gradient(p, _sample(grad, options), options)
-                progress += float((g * (p0 - p)).sum())
-                size += float(next_sum(s, g, options).abs().sum())
-        return [progress, size]
+    def _measure_all(self, batch: Batch, options: dict[str, float]) -> list[list[Tensor]]:
+        params = [_sample(param, options) for param in batch.params]
+        return terms(batch, params, [_sample(grad, options) for grad in batch.grads], options)
 
     def _advance_groups(self, totals: list[float], options: list[dict[str, float]]) -> None:
         estimate(totals, options)

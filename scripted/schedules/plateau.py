@@ -69,6 +69,15 @@ class Plateau:
                 if group["lr"] - lr > self.eps:
                     group["lr"] = lr
 
+    def keep_groups(self, count: int) -> None:
+        pass
+
+    def maximizes(self) -> bool:
+        return self.maximize
+
+    def dictated(self) -> list[str]:
+        return []
+
     def get_state(self) -> dict[str, list[float]]:
         return {
             "best": [self.best],

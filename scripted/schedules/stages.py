@@ -162,6 +162,6 @@ def make_stage(args: Arguments, groups: list[dict[str, float]], window: Window) 
         epoch = min(epoch, period + epoch % period)
     absolute = kind in ["LambdaLR", "CosineAnnealingWarmRestarts", "CyclicLR", "OneCycleLR"]
     every = window.every * args.count("every", 1)
-    return Stage(
-        curve, _presets(args, groups), window.begin, window.end, every, epoch, resets, opens, absolute
-    )
+    dictated = ["lr", _momentum_option(args, groups)] if kind in ["CyclicLR", "OneCycleLR"] else [kind][:0]
+    presets = _presets(args, groups)
+    return Stage(curve, presets, window.begin, window.end, every, epoch, resets, opens, absolute, dictated)

@@ -14,6 +14,7 @@ class Stage:
         resets: whether the rate goes back to its base at step `begin`.
         opens: whether the curve acts at step `begin`, and not only after it.
         absolute: whether the curve ignores the present rate, and so can place a group that joins late.
+        dictated: the options that the curve sets from its own arguments alone.
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Stage:
         resets: bool,
         opens: bool,
         absolute: bool,
+        dictated: list[str],
     ) -> None:
         self.curve = curve
         self.presets = presets
@@ -37,6 +39,7 @@ class Stage:
         self.resets = resets
         self.opens = opens
         self.absolute = absolute
+        self.dictated = dictated
 
     def prepare(self, index: int, group: dict[str, float]) -> float:
         """Gives a joining group its presets and returns its base rate."""
@@ -72,19 +75,20 @@ class Timeline:
         index, group = len(options) - 1, options[-1]
         lr = group["lr"]
         base_lrs = [stage.prepare(index, group) for stage in self.stages]
-        # Groups may have been removed since the last one joined.
-        self.base_lrs = self.base_lrs[: index * len(self.stages)] + base_lrs
+        self.keep_groups(index)
+        self.base_lrs.extend(base_lrs)
         if self.steps > 0:
             group["lr"] = lr
         for stage, base_lr in zip(self.stages, base_lrs):
             if stage.covers(self.steps) and (stage.absolute or (self.steps == 0 and stage.begin == 0)):
                 stage.move(self.steps, index, base_lr, group)
 
+    def keep_groups(self, count: int) -> None:
+        self.base_lrs = self.base_lrs[: count * len(self.stages)]
+
     def follow_initial_rates(self, options: list[dict[str, float]]) -> None:
-        """A group's `initial_lr` is its last stage's base, until a program or a wrapper's load edits it."""
+        """A group's `initial_lr` is its last stage's base, until user code or a wrapper's load edits it."""
         count = len(self.stages)
-        if len(self.base_lrs) > len(options) * count:
-            self.base_lrs = self.base_lrs[: len(options) * count]
         for index, group in enumerate(options):
             old = self.base_lrs[(index + 1) * count - 1]
             new = group.get("initial_lr", old)
@@ -103,6 +107,15 @@ class Timeline:
 
     def report(self, metric: float, options: list[dict[str, float]]) -> None:
         pass
+
+    def maximizes(self) -> bool:
+        return False
+
+    def dictated(self) -> list[str]:
+        names: list[str] = []
+        for stage in self.stages:
+            names.extend(stage.dictated)
+        return names
 
     def get_state(self) -> dict[str, list[float]]:
         return {"steps": [float(self.steps)], "base_lrs": self.base_lrs.copy()}

@@ -39,7 +39,7 @@ def convert(store: Store, index: int, entry: Entry, source: Stream, state: dict[
         target.values.copy_(source.values)
         target_scales.copy_(scales)
     else:
-        transfer(source, target, seed_of(0.0, index))
+        transfer(source, target, seed_of(0.0, store.first_position + index))
 
 
 def _starts_by_parts(store: Store, rule: Rule, param: Tensor, options: dict[str, float]) -> bool:
@@ -67,7 +67,12 @@ def narrowed_first_state(store: Store, rule: Rule, index: int, entries: list[Ent
             piece = part_of(stream_of("", param, None, False), start, count).values
             made = first_state(store, rule, piece, options)
             for entry, target in zip(entries, targets):
-                write(part_of(target, start, count), made[entry.name], seed_of(0.0, index), start)
+                write(
+                    part_of(target, start, count),
+                    made[entry.name],
+                    seed_of(0.0, store.first_position + index),
+                    start,
+                )
     else:
         made = first_state(store, rule, param, options)
         for entry in entries:

@@ -6,7 +6,7 @@ from torch import Tensor
 from scriptoptim.scripted.protocols import Rule
 from scriptoptim.scripted.state.codes import codes_fault, is_code, scale_key, scales_of
 from scriptoptim.scripted.state.converting import convert
-from scriptoptim.scripted.state.making import layout_of, no_state, pool_small
+from scriptoptim.scripted.state.making import layout_of, no_state
 from scriptoptim.scripted.state.schema import Entry, Schemas, dtype_of, shape_of
 from scriptoptim.scripted.state.store import Layout, Store
 from scriptoptim.scripted.state.streams import stream_of
@@ -45,7 +45,7 @@ def _fill(
         if entry.name in left:
             _copy(store, index, entry, left, state)
             keys.append(entry.name)
-        elif len(entry.options) == 0 and entry.name != "master_param":
+        elif entry.name in store.traits.required:
             raise ValueError(
                 f"the state of parameter {store.label(index)} has no '{entry.name}': "
                 + f"it is not {store.traits.name}'s"
@@ -71,7 +71,6 @@ def copied(
     schemas: Schemas,
     given: list[dict[str, Tensor]],
     options: list[dict[str, float]],
-    pool: bool,
 ) -> tuple[list[dict[str, Tensor]], list[Layout | None]]:
     """Checked copies of a saved state, each in its group's format and its parameter's device and strides."""
     states = no_state(len(store.params))
@@ -86,6 +85,4 @@ def copied(
                     schema = schemas.of(store, rule, store.params[index], options[store.groups[index]])
                     last = index
                 layouts[index] = _fill(store, index, schema, given[index], states[index])
-        if pool:
-            pool_small(store, list(range(len(states))), states)
     return states, layouts

@@ -3,20 +3,13 @@
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import is_elementwise
 from scriptoptim.scripted.jit import interface
 from scriptoptim.scripted.protocols import Protocol, Rule
 from scriptoptim.scripted.state.codes import codes_fault, is_code, scale_key, scales_of
 from scriptoptim.scripted.state.converting import convert, narrowed_first_state, stored
 from scriptoptim.scripted.state.schema import Entry, Schemas, dtype_of, first_state, shape_of, state_bits
 from scriptoptim.scripted.state.store import Layout, Store
-from scriptoptim.scripted.tensors import (
-    difference,
-    in_inference_mode,
-    is_expanded,
-    is_small,
-    pack_limit,
-)
+from scriptoptim.scripted.tensors import difference, in_inference_mode, is_expanded
 
 
 def no_state(count: int) -> list[dict[str, Tensor]]:
@@ -47,11 +40,11 @@ def is_ready(store: Store, index: int) -> bool:
     if list(param.size()) != layout.shape or param.dtype != layout.dtype or param.device != layout.device:
         return False
     state = store.state[index]
-    for key, dtype in zip(layout.keys, layout.dtypes):
+    for key, dtype, shape in zip(layout.keys, layout.dtypes, layout.shapes):
         value = state[key]
         if value.dtype != dtype or value.device != layout.device or _is_frozen(value) or is_expanded(value):
             return False
-        if is_elementwise(store.traits) and not value.is_same_size(param):
+        if list(value.size()) != shape:
             return False
         coded = is_code(dtype) and scale_key(key) in state and scale_key(key) not in layout.keys
         if coded and not _has_ready_codes(state, key, param):
@@ -60,7 +53,8 @@ def is_ready(store: Store, index: int) -> bool:
 
 
 def layout_of(param: Tensor, state: dict[str, Tensor], keys: list[str]) -> Layout:
-    return Layout(list(param.size()), param.dtype, param.device, keys, [state[key].dtype for key in keys])
+    dtypes, shapes = [state[key].dtype for key in keys], [list(state[key].size()) for key in keys]
+    return Layout(list(param.size()), param.dtype, param.device, keys, dtypes, shapes)
 
 
 def _is_kept_as_it_is(store: Store, index: int, entry: Entry, value: Tensor) -> bool:
@@ -102,51 +96,6 @@ def check_state(store: Store, rule: Rule, schemas: Schemas, index: int) -> None:
             found = codes_fault(value, scales_of(state, entry.name), entry.name) if coded else ""
             if found != "":
                 raise RuntimeError(f"state '{entry.name}' of parameter {store.label(index)} {found}")
-
-
-def _pool(states: list[dict[str, Tensor]]) -> None:
-    for key in states[0].keys():
-        values = [state[key] for state in states]
-        flat = torch.cat([value.reshape(-1) for value in values])
-        pieces = flat.split([value.numel() for value in values])
-        for state, value, piece in zip(states, values, pieces):
-            state[key] = piece.view(value.size()).data
-
-
-def pool_small(store: Store, indices: list[int], states: list[dict[str, Tensor]]) -> None:
-    """Lays new states of small parameters side by side, for the portable kernel to step as one tensor."""
-    if not is_elementwise(store.traits):
-        return
-    run: list[dict[str, Tensor]] = []
-    first, size = 0, 0
-    for index, state in zip(indices, states):
-        param = store.params[index]
-        fits = is_small(param) and not store.tied[index]
-        for value in state.values():
-            fits = fits and value.is_same_size(param)
-        if fits:
-            if len(run) > 0 and (
-                size + param.numel() > pack_limit(param)
-                or store.groups[index] != store.groups[first]
-                or param.dtype != store.params[first].dtype
-                or param.device != store.params[first].device
-                or list(state.keys()) != list(run[0].keys())
-            ):
-                _pool(run)
-                run.clear()
-            if len(run) == 0:
-                first, size = index, 0
-            run.append(state)
-            size += param.numel()
-    if len(run) > 1:
-        _pool(run)
-
-
-def unpool(store: Store, tensors: list[Tensor]) -> None:
-    """Gives these tensors of state memory of their own, so that resizing one cannot overrun the next."""
-    for tensor in tensors:
-        tensor.set_(tensor.clone())  # type: ignore[call-overload]
-    store.revision += 1
 
 
 def _reformat(store: Store, index: int, schema: list[Entry]) -> None:
@@ -210,35 +159,26 @@ def new_mender() -> Mender:
     return BySchema()
 
 
-def complete(
-    store: Store, rule: Rule, schemas: Schemas, mender: Mender, indices: list[int], pool: bool
-) -> None:
+def complete(store: Store, rule: Rule, schemas: Schemas, mender: Mender, indices: list[int]) -> None:
     """Gives these parameters, whose state has been checked, the entries that they lack."""
-    lacking: list[int] = []
-    added: list[dict[str, Tensor]] = []
-    all_keys: list[list[str]] = []
     store.revision += 1
     for index in indices:
-        param, options = store.params[index], store.options[store.groups[index]]
-        store.state[index] = store.state[store.firsts[index]]
-        if len(store.state[index]) == 0 and state_bits(options) == 0:  # Spares asking for the schema too.
-            state = first_state(store, rule, param, options)
-            all_keys.append(list(state.keys()))
+        param, state, options = (
+            store.params[index],
+            store.state[store.firsts[index]],
+            store.options[store.groups[index]],
+        )
+        store.state[index] = state
+        if len(state) == 0 and state_bits(options) == 0:  # Spares asking for the schema too.
+            lacking = first_state(store, rule, param, options)
+            keys = list(lacking.keys())
         else:
             schema = schemas.of(store, rule, param, options)
-            state = mender.mend(store, rule, index, schema)
-            all_keys.append([entry.name for entry in schema])
-        if len(state) > 0 or len(store.state[index]) == 0:
-            lacking.append(index)
-            added.append(state)
-    if pool:
-        pool_small(store, lacking, added)
-    for index, state in zip(lacking, added):
-        store.state[index].update(state)
-        store.touch(index)
-    for index, keys in zip(indices, all_keys):
-        state = store.state[index]
-        store.layouts[index] = layout_of(store.params[index], state, keys)
+            lacking, keys = mender.mend(store, rule, index, schema), [entry.name for entry in schema]
+        if len(lacking) > 0 or len(state) == 0:
+            state.update(lacking)
+            store.touch(index)
+        store.layouts[index] = layout_of(param, state, keys)
         for key in keys:
             if _is_frozen(state[key]):
                 state[key] = state[key].clone()

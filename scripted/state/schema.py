@@ -19,8 +19,6 @@ class Entry(NamedTuple):
     shape: list[int] | None
     dtype: torch.dtype
     device: torch.device
-    # The options that call for it by not being zero. With none, the rule always has it.
-    options: list[str]
     # The dtype of its 8-bit codes, for a parameter that is large enough. Otherwise `dtype` again.
     coded: torch.dtype
     # Whether the rule sees it as floats, so that it may be stored in another format.
@@ -50,7 +48,7 @@ def _cancels(store: Store, state: dict[str, Tensor], key: str) -> bool:
 
 def first_state(store: Store, rule: Rule, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
     """What `init` makes, before `state_dtype` narrows it."""
-    mastered = store.recipe.master_weights and is_half(param)
+    mastered = store.settings["master_weights"] != 0.0 and is_half(param)
     weights = widened(param.detach()) if mastered or state_bits(options) != 0 else param.detach()
     state = rule.init(as_real(weights), options).copy()
     doubles = param.dtype == torch.float64 or param.dtype == torch.complex128
@@ -68,31 +66,15 @@ def first_state(store: Store, rule: Rule, param: Tensor, options: dict[str, floa
     return state
 
 
-def _calling_for(store: Store, rule: Rule, param: Tensor, options: dict[str, float], key: str) -> list[str]:
-    """The options without which there is no entry `key`. If one of several will do, all that are on."""
-    on: list[str] = []
-    needed: list[str] = []
-    for name, value in options.items():
-        if value != 0.0:
-            on.append(name)
-            without = options.copy()
-            without[name] = 0.0
-            if key not in first_state(store, rule, param, without):
-                needed.append(name)
-    return needed if len(needed) > 0 else on
-
-
 def _work_out(store: Store, rule: Rule, param: Tensor, options: dict[str, float]) -> list[Entry]:
     if is_elementwise(store.traits):  # Its state has the parameter's shape, so one element tells all.
         param = param.detach().new_ones([1] * param.dim())
-    always = list(first_state(store, rule, param, {name: 0.0 for name in options.keys()}).keys())
     entries: list[Entry] = []
     state, traits, bits = first_state(store, rule, param, options), store.traits, state_bits(options)
     for key, value in state.items():
         shape: list[int] | None = None
         if not value.is_same_size(param):
             shape = list(value.size())
-        calling = always[:0] if key in always else _calling_for(store, rule, param, options, key)
         convertible = value.is_floating_point()
         stays_wide = key in traits.weights or key == "master_param" or _cancels(store, state, key)
         dtype, coded = value.dtype, value.dtype
@@ -102,7 +84,7 @@ def _work_out(store: Store, rule: Rule, param: Tensor, options: dict[str, float]
                 coded = dtype
             elif scale_key(key) not in state:
                 coded = torch.uint8 if key in traits.never_negative else torch.int8
-        entries.append(Entry(key, shape, dtype, value.device, calling, coded, convertible))
+        entries.append(Entry(key, shape, dtype, value.device, coded, convertible))
     return entries
 
 

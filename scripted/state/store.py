@@ -1,4 +1,4 @@
-"""All that an optimizer remembers."""
+"""All that one part of an optimizer remembers."""
 
 import math
 from typing import NamedTuple
@@ -7,12 +7,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Traits
-
-
-class Recipe(NamedTuple):
-    max_grad_norm: float | None
-    skip_nonfinite: bool
-    master_weights: bool
+from scriptoptim.scripted.ranges import Range, check_range
 
 
 class Layout(NamedTuple):
@@ -23,22 +18,25 @@ class Layout(NamedTuple):
     device: torch.device
     keys: list[str]
     dtypes: list[torch.dtype]
-
-
-def is_storage_option(name: str) -> bool:
-    """These say how this optimizer keeps its numbers, so a checkpoint does not change them."""
-    return name == "state_dtype" or name == "stochastic_rounding"
+    shapes: list[list[int]]
 
 
 class Store:
     """Lists hold one entry per parameter, but for `options`, which holds one per group.
 
     The native library reads these attributes by name, so they are part of the artifact format.
+
+        Args: settings: the options that hold for all of this part's groups. storage_options: those of a group
+        that say how its numbers are kept. A checkpoint does not change them.
     """
 
-    def __init__(self, traits: Traits, recipe: Recipe) -> None:
+    def __init__(
+        self, traits: Traits, ranges: dict[str, Range], settings: dict[str, float], storage_options: list[str]
+    ) -> None:
         self.traits = traits
-        self.recipe = recipe
+        self.ranges = ranges
+        self.settings = settings
+        self.storage_options = storage_options
         self.options: list[dict[str, float]] = []
         self.params: list[Tensor] = []
         self.groups: list[int] = []
@@ -50,8 +48,6 @@ class Store:
         self.layouts: list[Layout | None] = []
         # One row per parameter, so that a batch's step counts advance in one operation.
         self.scalars = torch.zeros([0, len(traits.scalar_names)], dtype=torch.float64)
-        self.steps = 0
-        self.skipped = 0
         # These rise when a tensor or a layout is replaced, and when an option changes.
         self.revision = 0
         self.options_revision = 0
@@ -62,10 +58,12 @@ class Store:
         self.stamps: list[int] = []
         # For a parameter that is a shard, whether its state may take 8 bits. That is for the whole to say.
         self.shards: dict[int, bool] = {}
-        self.offset = 0  # Of its first parameter, in a combination.
+        # The number of its first parameter among those of all parts.
+        self.first_position = 0
+        self.serial = 0  # Of its `Arrangement`.
 
     def label(self, index: int) -> str:
-        name, number = self.names[index], index + self.offset
+        name, number = self.names[index], index + self.first_position
         return str(number) if name == "" else f"{number} ({name})"
 
     def touch(self, index: int) -> None:
@@ -93,17 +91,15 @@ class Store:
         """As `options_changed`, at a cost that does not grow with the groups that stay as they are."""
         crossed = False
         for values in changes.values():
-            bits = values.get("state_dtype", 0.0)
-            if bits not in [0.0, 8.0, 16.0, 32.0]:
-                raise ValueError(
-                    f"option 'state_dtype' is {bits}, but must be 8, 16 or 32 bits, or 0 for None"
-                )
+            for name in self.storage_options:
+                if name in values:
+                    check_range(self.ranges[name], name, values[name])
         for index, values in changes.items():
-            options = self.group(index)
+            options = self.options[index]
             for name, value in values.items():
                 old = options.get(name)
                 options[name] = value
-                if old is None or (name == "state_dtype" and old != value):
+                if old is None or (old != value and name in self.storage_options):
                     crossed = True
                 elif not old * value > 0.0:
                     crossed = (
@@ -113,13 +109,8 @@ class Store:
             self.forget_layouts()
         self.options_revision += 1
 
-    def group(self, index: int) -> dict[str, float]:
-        if index < 0 or index >= len(self.options):
-            raise ValueError(f"there is no group {index}: the optimizer has {len(self.options)}")
-        return self.options[index]
-
     def option(self, group: int, name: str) -> float:
-        options = self.group(group)
+        options = self.options[group]
         if name not in options:
             known = ", ".join(list(options.keys()))
             raise ValueError(f"{self.traits.name} has no option '{name}'; it has {known}")

@@ -8,18 +8,10 @@ from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.tensors import difference, dtype_name, is_expanded, is_single_or_half, is_steppable
 
 
-def check_count(store: Store, count: int, what: str) -> None:
-    if count != len(store.params):
-        missing = f"; parameter {store.label(count)} has none" if count < len(store.params) else ""
-        raise ValueError(f"got {count} {what}, but the optimizer has {len(store.params)} parameters{missing}")
-
-
-def check_replacements(store: Store, params: list[Tensor]) -> None:
-    check_count(store, len(params), "tensors")
-    for index, param in enumerate(params):
-        found = difference(param, store.params[index], "the parameter")
-        if found != "":
-            raise ValueError(f"tensor {store.label(index)} {found}")
+def check_replacement(store: Store, index: int, param: Tensor) -> None:
+    found = difference(param, store.params[index], "the parameter")
+    if found != "":
+        raise ValueError(f"tensor {store.label(index)} {found}")
 
 
 def param_fault(traits: Traits, param: Tensor) -> str:

@@ -1,29 +1,27 @@
-"""The part of an engine that belongs to this process, and is never saved."""
-
-from typing import NamedTuple
+"""What a part has that belongs to this process, and is never saved."""
 
 from torch import Tensor
 
 from scriptoptim.scripted.jit import interface
 from scriptoptim.scripted.portable.kernel import Portable
-from scriptoptim.scripted.protocols import Adapting, Fused, Protocol, Rule
+from scriptoptim.scripted.portable.plan import Work
+from scriptoptim.scripted.protocols import Adapting, Fused, OnDevice, Protocol, Rule
 from scriptoptim.scripted.state.schema import Schemas
 from scriptoptim.scripted.state.store import Store
-from scriptoptim.scripted.step.detours import AllDetours
 from scriptoptim.scripted.step.full_checks import FullChecks
-
-
-class OnDevice(NamedTuple):
-    """The numbers of a step that are tensors, which the host would have to wait for."""
-
-    rates: list[Tensor | None]  # Each group's `lr`, if it is one.
-    grad_scale: Tensor | None
-    found_inf: Tensor | None
 
 
 @interface
 class Native(Protocol):
     """What the native library attaches. Its methods are called in this order, under the engine's lock."""
+
+    def watch(self, tensors: list[Tensor]) -> None:
+        pass
+
+    def has_moved(self) -> bool:
+        """Whether one of the tensors that `watch` got last has other memory now, as after assigning
+        `.data`."""
+        pass
 
     def gather(self, store: Store) -> list[Tensor | None]:
         """The parameters' `.grad`, which script cannot tell from None."""
@@ -46,8 +44,8 @@ class Native(Protocol):
     ) -> int:
         """For the next three, with no wait. Returns how many it stepped: -1 unless one GPU can do all.
 
-        With `on_device` the GPU keeps the counts too, and only then may it skip. `settle` reports a
-        step that is `tallied`.
+        With `on_device` and the table of scalars on the GPU, that keeps the counts too, and only then may it
+        skip. `settle` reports a step that is `tallied`.
         """
         pass
 
@@ -67,6 +65,10 @@ class Native(Protocol):
         """Steps the parameters that it can prove safe. Returns their number, and the others."""
         pass
 
+    def overlapping(self) -> list[int]:
+        """Those of the others that it has not shown to have memory of their own."""
+        pass
+
     def settle(self) -> tuple[int, int, bool]:
         """The steps that a GPU has applied and skipped since the last call, and if it skipped the last."""
         pass
@@ -76,7 +78,7 @@ class Native(Protocol):
         pass
 
 
-# The next three have one implementation each. They are interfaces so that they are not inlined: every call
+# The next two have one implementation each. They are interfaces so that they are not inlined: every call
 # of a step would pay for their registers, and its first calls for optimising them.
 
 
@@ -87,11 +89,17 @@ class PortableKernel(Protocol):
     def screen(self, store: Store, grads: list[Tensor | None]) -> list[int]:
         pass
 
-    def sum_of_squares(self, grads: list[Tensor | None], indices: list[int] | None) -> float:
+    def norms(self, grads: list[Tensor | None], indices: list[int]) -> list[Tensor]:
         pass
 
     def totals(
-        self, store: Store, adapting: Adapting, grads: list[Tensor | None], indices: list[int], factor: float
+        self,
+        store: Store,
+        adapting: Adapting,
+        grads: list[Tensor | None],
+        indices: list[int],
+        factor: float,
+        others: list[float],
     ) -> list[float]:
         pass
 
@@ -100,13 +108,14 @@ class PortableKernel(Protocol):
         store: Store,
         rule: Rule,
         fused: Fused | None,
-        grads: list[Tensor | None],
-        indices: list[int],
-        sparse: list[int],
+        work: Work,
         factor: float,
+        divisor: Tensor | None,
         bump_versions: bool,
-        screened: bool,
     ) -> int:
+        pass
+
+    def step_counted(self, store: Store, fused: Fused, grads: list[Tensor | None], given: OnDevice) -> int:
         pass
 
 
@@ -115,64 +124,39 @@ class Checks(Protocol):
     """`FullChecks`."""
 
     def check(
-        self, store: Store, rule: Rule, schemas: Schemas, grads: list[Tensor | None], indices: list[int]
-    ) -> tuple[list[int], list[int]]:
+        self,
+        store: Store,
+        rule: Rule,
+        schemas: Schemas,
+        grads: list[Tensor | None],
+        indices: list[int],
+        for_norm: bool,
+    ) -> tuple[list[Tensor | None], list[int], list[int]]:
         pass
 
-    def complete(self, store: Store, rule: Rule, schemas: Schemas, indices: list[int], pool: bool) -> None:
-        pass
-
-
-@interface
-class Detours(Protocol):
-    """`AllDetours`."""
-
-    def merge_sparse(
-        self, store: Store, grads: list[Tensor | None], sparse: list[int], for_norm: bool
-    ) -> list[Tensor | None]:
+    def complete(self, store: Store, rule: Rule, schemas: Schemas, indices: list[int]) -> None:
         pass
 
     def all_finite(self, grads: list[Tensor | None]) -> bool:
         pass
 
-    def catch_up(self, store: Store, indices: list[int]) -> None:
-        pass
 
-    def count_idle(self, store: Store, grads: list[Tensor | None]) -> None:
-        pass
-
-
-def _parts() -> tuple[Native | None, PortableKernel, Checks, Detours]:
+def _first_values() -> tuple[Native | None, PortableKernel, Checks]:
     """An attribute has the type of its first value whatever its annotation says, so they come from here."""
-    return None, Portable(), FullChecks(), AllDetours()
-
-
-def _no_tensors() -> list[Tensor]:
-    tensors: list[Tensor] = []
-    tensors.clear()  # Unless it is written here, the compiler makes it a constant that all engines share.
-    return tensors
+    return None, Portable(), FullChecks()
 
 
 class Kernels:
-    """`last_step` counts the parameters that the native and the portable kernel stepped last time.
-
-    `norm` is that of the last step's gradients, and negative if it took none.
-    """
+    """`last_step` counts the parameters that the native and the portable kernel stepped last time."""
 
     def __init__(self) -> None:
-        native, portable, checks, detours = _parts()
+        native, portable, checks = _first_values()
         self.native = native
         self.portable = portable
         self.checks = checks
-        self.detours = detours
         self.schemas = Schemas()
         self.last_step = (0, 0)
-        self.counts_on_device = False
-        self.captured = _no_tensors()
-        self.has_tally = False
-        self.last_step_is_tallied = False
-        self.norm = -1.0
-        self.norm_is_on_gpu = False
+        self.counts_on_gpu = False
 
     def __getstate__(self) -> int:
         return 0

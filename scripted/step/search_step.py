@@ -1,45 +1,39 @@
-"""The step of a rule that evaluates the loss several times."""
+"""The step of a rule that evaluates the loss several times. Such a rule is its engine's only part."""
 
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.protocols import Schedule, Search
-from scriptoptim.scripted.state.store import Store
-from scriptoptim.scripted.step.checks import check_count, check_gradient, check_param
-from scriptoptim.scripted.step.kernels import Kernels
-from scriptoptim.scripted.step.local_step import clip_factor, finish, measure, note_norm, skips
+from scriptoptim.scripted.control import Control, clip_factor
+from scriptoptim.scripted.part import Part, Share
+from scriptoptim.scripted.step.checks import check_gradient, check_param
+from scriptoptim.scripted.step.local_step import check_count, finish, measure, note_norm, skips
 
 
 def search_step(
-    store: Store,
-    search: Search,
-    schedule: Schedule | None,
-    kernels: Kernels,
-    loss: float,
-    grads: list[Tensor | None],
-    first: bool,
+    control: Control, parts: list[Part], loss: float, grads: list[Tensor | None], first: bool
 ) -> bool:
     """Takes one evaluation, the step's first or a later one. True asks for another."""
-    check_count(store, len(grads), "gradients")
+    store, search = parts[0].store, parts[0].search
+    assert search is not None
+    check_count(parts, len(grads), "gradients")
     dense: list[Tensor] = []
+    measured: list[Tensor | None] = []
     for index, param in enumerate(store.params):
         check_param(store, index)
         grad = grads[index]
         if grad is not None:
             check_gradient(store, index, grad)
         dense.append(torch.zeros_like(param) if grad is None else grad.detach().to_dense())
-    measured: list[Tensor | None] = []
-    for grad in dense:
-        measured.append(grad)
-    total = measure(store, kernels, measured)
+        measured.append(dense[-1])
+    none: list[int] = []
+    total = measure(control, parts, [Share(measured, none, none, none)])
     if first:
-        note_norm(store, kernels, total, 1.0)
-        search.begin(store.recipe.skip_nonfinite)
-    if skips(store, total):
+        note_norm(control, total, 1.0)
+        search.begin(control.skips_nonfinite())
+    if skips(control, parts, total):
         search.undo()
-        kernels.last_step = (0, 0)
         return False
-    factor = clip_factor(store.recipe.max_grad_norm, total, 1.0)
+    factor = clip_factor(control.max_grad_norm(), total, 1.0)
     if factor != 1.0:
         dense = [grad * factor for grad in dense]
     params = [param.detach() for param in store.params]
@@ -47,6 +41,6 @@ def search_step(
     store.revision += 1
     store.touch(0)
     if not again:
-        kernels.last_step = (0, len(params))
-        finish(store, schedule)
+        parts[0].kernels.last_step = (0, len(params))
+        finish(control, parts)
     return again

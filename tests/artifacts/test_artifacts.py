@@ -181,7 +181,7 @@ def test_bad_files_are_explained(tmp_path):
         (whole[: len(whole) // 2], "cut short, or not a PyTorch file"),
         (pickled.getvalue(), r"torch\.save wrote it"),
         (jit.script(torch.nn.ReLU()).save_to_buffer(), "no artifact: write one with"),
-        (module.save_to_buffer(), "has format 99, but this scriptoptim reads formats up to 2: upgrade"),
+        (module.save_to_buffer(), "has format 99, but this scriptoptim reads formats up to 3: upgrade"),
     ]:
         path.write_bytes(content)
         for source in (path, io.BytesIO(content)):
@@ -267,7 +267,7 @@ def test_describe():
     assert_expected_inline(
         re.sub(r", (?=\")", ",\n", text),
         """\
-{"format": 2,
+{"format": 3,
 "torch": "VERSION",
 "rule": "Adam",
 "kernel": "portable",

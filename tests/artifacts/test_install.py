@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from reference import source_of
 from runner_support import examples, save_data, train, unprivileged
 
 import scriptoptim as so
@@ -115,7 +116,7 @@ def readme_example():
 def cache(runner, tmp_path):
     """A cache that borrows what is slow to compile. A build must still compile one file, and link."""
     shared, own = toolchain.cache_dir().parent, tmp_path / "cache"
-    kernel = kernels.build_kernel(so.AdamW([torch.ones(1)], kernel="portable").module)
+    kernel = kernels.build_kernel(source_of(so.AdamW([torch.ones(1)], kernel="portable")))
     objects = [path for path in (shared / "objects").glob("*.o") if not path.name.startswith("main-")]
     for path in (kernels.build_library(), kernel, *objects):
         link = own / path.relative_to(shared)

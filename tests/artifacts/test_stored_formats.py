@@ -17,7 +17,7 @@ from runner_support import train, weights
 from stored_kinds import KINDS
 
 import scriptoptim as so
-from scriptoptim._native.kernels import attach, last_step
+from scriptoptim._artifact import _attach
 from scriptoptim.distributed import connect
 from scriptoptim.scripted.engine import FORMAT
 
@@ -46,12 +46,20 @@ def expected():
 
 
 def assert_ran_on(engine, kernel):
-    """Format 1's `describe()` has no counts, so those come from the native library."""
     facts = json.loads(engine.describe())
     assert facts["kernel"] == kernel
-    if engine.format > 1 or kernel == "native":
-        counts = facts["last_step"] if engine.format > 1 else last_step(engine)
-        assert counts == {"native": 0, "portable": 0, kernel: len(engine.params())}
+    if engine.format > 1:  # The next test has to do for format 1, which does not count.
+        assert facts["last_step"] == {"native": 0, "portable": 0, kernel: len(engine.params())}
+
+
+@both_kernels
+def test_a_native_step_calls_none_of_torchs_arithmetic(folder, kernel):
+    module = so.load(folder / "optimizer.pt", kernel=kernel)
+    grads = [torch.ones_like(param) for param in module.params()]
+    with torch.profiler.profile() as profile:
+        module.step(grads)
+    calls = [event.name for event in profile.events() if "foreach" in event.name or "fused" in event.name]
+    assert bool(calls) == (kernel == "portable"), calls
 
 
 def finish(params, step):
@@ -136,7 +144,7 @@ LATER = range(stored.STORED_STEPS, stored.STORED_STEPS + MORE_STEPS)
 def test_each_kind_steps_on_with_its_own_parameters_and_with_bound_ones(folder, name, kernel):
     kind, own = KINDS[name], so.load(folder / f"{name}.pt", kernel=kernel)
     bound = copy.deepcopy(own)  # It shares the compiled script, which a second load would not.
-    attach(bound, bound.params(), kernel)
+    _attach(bound, kernel)
     for module in (own, bound):
         params = module.params()
         if module is bound:

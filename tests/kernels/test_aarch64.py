@@ -9,9 +9,9 @@ import torch
 from reference import LONG, PORTABLE_ONLY, RULES, build, cases
 from targets import rendered
 
-from scriptoptim._engine import traits_of
 from scriptoptim._native import cpu, toolchain
 from scriptoptim._optim import BUILT_IN
+from scriptoptim._optim.engines import traits_of
 
 COMPILER = "aarch64-linux-gnu-g++"
 FORMATS = {torch.float32: 1, torch.float64: 2, torch.bfloat16: 3, torch.float16: 4}
@@ -48,14 +48,14 @@ def test_each_kernel_builds_and_one_of_one_pass_steps_as_the_portable_one(
             state, grad = opt.state[param], torch.randn_like(param)
             tensors = [param, grad, state.get("master_param"), *map(state.get, rule.state)]
             scalars = opt.module.get_state()["scalars"][0].tolist()
-            numbers = dict(zip(traits_of(BUILT_IN[name]._rule, name).scalar_names, scalars, strict=True))
+            numbers = dict(zip(traits_of(BUILT_IN[name]._spec.rule, name).scalar_names, scalars, strict=True))
             words = []
             for index, tensor in enumerate(tensors):
                 if tensor is not None:
                     (tmp_path / str(index)).write_bytes(tensor.view(torch.uint8).numpy().tobytes())
                 words.append("0:" if tensor is None else f"{FORMATS[tensor.dtype]}:{tmp_path / str(index)}")
             opt.step(grads=[grad])
-            numbers |= opt.module._get_options()[0][0]  # Some rules set theirs as a step begins.
+            numbers |= opt._mirror.editor.get_options()[0][0]  # Some rules set theirs as a step begins.
             words = [*(f"{key}={value!r}" for key, value in numbers.items()), *words]
             total = subprocess.check_output([*driver, tmp_path / "kernel.so", str(step), *words], timeout=60)
             assert float(total) == pytest.approx(grad.double().square().sum().item(), rel=1e-6)

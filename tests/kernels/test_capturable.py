@@ -139,7 +139,7 @@ def test_what_one_gpu_cannot_do_alone_is_stepped_the_usual_way():
 REFUSED = {
     "pass capturable=True": lambda: {"capturable": False},
     "the portable kernel keeps its counts": lambda: {"kernel": "portable"},
-    "a schedule advances on the host": lambda: {"schedule": so.schedules.StepLR(2)},
+    "a schedule advances on the CPU": lambda: {"schedule": so.schedules.StepLR(2)},
     "lr is a tensor that a replay would not read": lambda: {"lr": torch.tensor(0.1)},
     "weight_decay is a tensor": lambda: {"weight_decay": torch.tensor(0.1, device="cuda")},
 }

@@ -1,10 +1,14 @@
 """The launches, waits and bytes of a steady step, counted on the stand-in GPU. docs/gpu.md has the table."""
 
+import functools
 import math
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import standin
 import torch
+from reference import described
 from targets import assert_stepped
 
 import scriptoptim as so
@@ -64,6 +68,87 @@ def test_the_default_kernel(name, monkeypatch):
         print(f"{counts.native_instructions / ELEMENTS:.0f} instructions")
         assert counts.launches <= 60
         assert counts.native_instructions <= 200 * ELEMENTS
+
+
+def turn_the_fuser_on():
+    standin.install()
+    torch._C._jit_override_can_fuse_on_gpu(True)
+
+
+def with_fuser(function, *args):
+    """TorchScript's fuser is on for a real GPU. What it fuses depends on a process's first steps."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), turn_the_fuser_on) as pool:
+        return pool.submit(function, *args).result(timeout=240)
+
+
+# What stock operators do move, where that is more than the limit.
+PORTABLE_BYTES = {"AdamW, master weights": 66, "RMSprop in bf16": 86}
+
+
+@pytest.mark.parametrize("name", list(CASES)[:7])
+def test_the_portable_kernel(name):
+    *case, (launches, waits, bytes_each) = CASES[name]
+    step = functools.partial(steady_step, *case, "portable")
+    counts = with_fuser(step) if name == "AdamW, master weights" else step()
+    assert_within(counts, launches, waits, PORTABLE_BYTES.get(name, bytes_each))
+
+
+def fused_and_on_the_cpu(name):
+    rule, dtype, options, _ = CASES[name]
+    results, compilations = [], 0
+    for device in ("cuda", "cpu"):
+        torch.manual_seed(0)
+        params = [torch.randn(shape).to(device, dtype) for shape in [(6, 5), (5,), (3, 7)]]
+        opt = rule(params, kernel="portable", **options)
+        for step in range(6):
+            grads = [torch.randn(param.shape).to(device, dtype) for param in params]
+            params[1][0] = step  # A master copy must follow.
+            compilations += standin.counts_of(functools.partial(opt.step, grads=grads)).fuser_compilations
+        results.append([tensor.cpu().float() for p in params for tensor in (p, *opt.state[p].values())])
+    return *results, compilations
+
+
+@pytest.mark.parametrize("name", ["AdamW, master weights", "LAMB"])
+def test_what_the_fuser_compiles_gives_the_cpus_results(name):
+    found, wanted, compilations = with_fuser(fused_and_on_the_cpu, name)
+    torch.testing.assert_close(found, wanted)
+    assert compilations > 0
+
+
+@pytest.mark.parametrize("kernel", ["native", "portable"])
+@pytest.mark.parametrize("rule", [so.AdamW, so.SGD])
+@pytest.mark.parametrize("clipped", [{}, CLIPPED], ids=["", "clipped"])
+@pytest.mark.parametrize("on_gpu", ["scaler", "rate"])
+def test_a_fused_step_waits_for_neither_a_scaler_nor_a_rate(kernel, rule, clipped, on_gpu):
+    def run(cls, **options):
+        params = [torch.full([size], 2.0, device="cuda") for size in (3, 5000)]
+        opt = cls(
+            params, lr=torch.tensor(0.1, device="cuda") if on_gpu == "rate" else 0.1, fused=True, **options
+        )
+        for step in range(5):
+            for param in params:
+                param.grad = param * (4.0 if on_gpu == "scaler" else 1.0)
+            given = [param.grad.clone() for param in params]
+            if on_gpu == "scaler":
+                opt.grad_scale, opt.found_inf = (
+                    torch.tensor(v, device="cuda") for v in (4.0, float(step == 3))
+                )
+            counts = standin.counts_of(opt.step)
+            assert all(map(torch.equal, given, [param.grad for param in params]))
+        assert_stepped(opt, kernel, 2)
+        return counts, [param.cpu() for param in params], opt
+
+    counts, found, opt = run(rule, kernel=kernel, **clipped)
+    assert counts.waits == 0
+    wanted = [torch.full([size], 2.0) for size in (3, 5000)]
+    reference = getattr(torch.optim, rule.__name__)(wanted, lr=0.1)
+    for _ in range(steps := 4 if on_gpu == "scaler" else 5):
+        for param in wanted:
+            param.grad = param.clone()
+        torch.nn.utils.clip_grad_norm_(wanted, clipped.get("max_grad_norm", math.inf))
+        reference.step()
+    torch.testing.assert_close(found, wanted)
+    assert described(opt.module)["steps"] == steps
 
 
 def test_a_thousand_tensors_take_a_few_launches():

@@ -8,13 +8,13 @@ from reference import KERNELS
 from targets import assert_stepped, rendered
 
 import scriptoptim as so
-from scriptoptim._engine import traits_of
 from scriptoptim._native.tensors import is_pointwise
 from scriptoptim._optim import BUILT_IN
+from scriptoptim._optim.engines import traits_of
 
 
 def reach(kind):
-    return traits_of(kind._rule, kind._name).reach
+    return traits_of(kind._spec.rule, kind._spec.name).reach
 
 
 def test_the_reach_of_the_built_in_rules():

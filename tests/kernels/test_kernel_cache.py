@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from notebook import define
-from reference import described
+from reference import described, source_of
 from targets import assert_stepped
 
 import scriptoptim as so
@@ -53,8 +53,8 @@ def test_the_name_does_not_depend_on_the_executor_s_setting(tmp_path):
     opt = so.Adam([torch.ones(3)], kernel="portable")
     so.save(opt, tmp_path / "opt.pt")
     with jit.optimized_execution(False):
-        name = fingerprint(update_graph(jit.load(str(tmp_path / "opt.pt"))))
-    assert name == fingerprint(update_graph(opt.module))
+        name = fingerprint(update_graph(source_of(jit.load(str(tmp_path / "opt.pt"))).module))
+    assert name == fingerprint(update_graph(source_of(opt).module))
 
 
 def test_processes_that_start_together_compile_once(empty_cache, tmp_path, monkeypatch):
@@ -116,7 +116,7 @@ def in_a_new_process(before=()):
 @pytest.mark.parametrize("length", [0, 5000])
 def test_a_kernel_that_is_cut_short_is_built_again(empty_cache, length):
     module = sgd(kernel="portable").module
-    path = cache.build_for(module, "SGD", cpu.usable_sets()[0])
+    path = cache.build_for(source_of(module), cpu.usable_sets()[0])
     whole = path.read_bytes()
     path.write_bytes(whole[:length])
     cache.load_library()
@@ -190,7 +190,7 @@ def test_a_build_reports_only_a_kernel_that_works(empty_cache, monkeypatch, old,
     monkeypatch.setattr(cpu, "usable_sets", lambda: ["default"])
     with_a_fault_in(["default"], old, new, monkeypatch)
     with pytest.raises(RuntimeError, match=cause):
-        kernels.build_kernel(sgd(kernel="portable").module)
+        kernels.build_kernel(source_of(sgd(kernel="portable")))
 
 
 def test_portable_never_compiles(empty_cache, caplog):
@@ -222,7 +222,7 @@ def test_a_built_in_rule_with_no_native_kernel_is_quiet(empty_cache, caplog):
 
 def test_rules_are_named_by_their_mathematics():
     def name(kind):
-        return fingerprint(update_graph(kind([torch.ones(1)], kernel="portable").module))
+        return fingerprint(update_graph(source_of(kind([torch.ones(1)], kernel="portable")).module))
 
     assert name(so.Adam) == name(so.AdamW) != name(so.SGD)
 

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from notebook import define
-from reference import KERNELS, assert_same
+from reference import KERNELS, assert_same, source_of
 from targets import assert_stepped
 
 from scriptoptim._native import operators
@@ -105,7 +105,7 @@ def test_every_operator_is_equal_on_both_kernels(share, target):
 def test_every_scalar_operator_has_a_case():
     lines = ['x, y = options["lr"], batch.step']
     lines += [f"torch._foreach_add_(p, float({expression}))" for expression in SCALARS]
-    graph = update_graph(define(*lines)([torch.ones(1)], kernel="portable").module)
+    graph = update_graph(source_of(define(*lines)([torch.ones(1)], kernel="portable")).module)
     missing = {kind for kind in operators.ON_NUMBERS if not graph.findAllNodes(kind)}
     assert missing <= {"aten::log2"}  # TorchScript has no math.log2.
 

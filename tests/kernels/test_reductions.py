@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from notebook import define
-from reference import Twins, assert_close, assert_same, cases, described, sparse_gradient
+from reference import Twins, assert_close, assert_same, cases, described, source_of, sparse_gradient
 from targets import assert_same_on_any_threads, assert_stepped
 from torch import Tensor
 
@@ -182,7 +182,7 @@ def test_idioms_equal_their_text_in_plain_python(lines):
         grads = [torch.randn_like(param) for param in params]
         opt.step(grads=grads)
         assert_stepped(opt, "native", len(params))
-        rule._rule().update(so.Batch(copies, grads, {"m": state}, {}, step), {})
+        rule._spec.rule().update(so.Batch(copies, grads, {"m": state}, {}, step), {})
     for param, copy in zip(params, copies, strict=True):
         assert_close(param, copy)
 
@@ -260,6 +260,6 @@ def test_state_of_another_shape_than_the_kernel_expects_is_never_touched():
 
 @pytest.mark.parametrize(("rule", "count"), [(so.Adafactor, 3), (LAMB, 2), (so.LARS, 2), (so.Lion, 1)])
 def test_a_matrix_is_read_in_the_fewest_passes(rule, count):
-    forms = forms_of(rule([torch.ones(3, 5)], lr=0.1, kernel="portable").module)
+    forms = forms_of(source_of(rule([torch.ones(3, 5)], lr=0.1, kernel="portable")).module)
     program = forms.programs[2]
     assert sum(each.axes == program.grad.axes for each in Stages(program).passes) == count

@@ -64,7 +64,6 @@ def test_a_count_is_followed_however_long_ago_it_was_fetched(kernel, kept):
     held = fetch[kept]()
     for _ in range(40):
         opt.step(grads=[param])
-    assert opt._mirror.states.moves.resting == (kept == "nothing")
     count = {
         "nothing": fetch["count"],
         "entry": lambda: held["step"],

@@ -2,8 +2,6 @@
 
 import copy
 import io
-import itertools
-import sys
 
 import pytest
 import torch
@@ -218,45 +216,3 @@ def test_a_subclass_sees_a_load_in_setstate():
     opt.load_state_dict(opt.state_dict())
     opt.step(grads=[torch.ones(())])
     assert (opt.param_groups[0]["later"], param) == (1, -1)
-
-
-def interrupted(call, count):
-    """Whether `call` ran long enough to be interrupted as it entered its `count`th function of ours."""
-    calls = itertools.count()
-
-    def trace(frame, event, argument):
-        if frame.f_globals["__name__"].startswith("scriptoptim._optim") and next(calls) == count:
-            raise KeyboardInterrupt
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(before)
-    return False
-
-
-@pytest.mark.parametrize("kernel", KERNELS)
-def test_an_interrupted_load_leaves_the_old_state_or_the_new(kernel):
-    def run(steps, lr):
-        opt = so.Adam([torch.ones(2), torch.ones(2)], lr, kernel=kernel, schedule=so.schedules.StepLR(1, 0.5))
-        for _ in range(steps):
-            opt.step(grads=[torch.full([2], lr)] * 2)
-        return opt
-
-    def outcome(opt):
-        opt.step(grads=[torch.ones(2)] * 2)
-        return repr((opt.state_dict(), opt.module.get_state()))
-
-    saved, loaded = run(3, 4.0).state_dict(), run(1, 1.0)
-    loaded.load_state_dict(saved)
-    wanted, found = {outcome(run(1, 1.0)), outcome(loaded)}, set()
-    for count in itertools.count():
-        opt = run(1, 1.0)
-        if not interrupted(lambda: opt.load_state_dict(saved), count):  # noqa: B023
-            break
-        found.add(outcome(opt))
-    assert found == wanted

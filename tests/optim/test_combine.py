@@ -228,8 +228,7 @@ def test_groups_join_through_a_part_and_settings_through_the_whole():
     assert_close(extra, torch.tensor([-0.6, 0.0]))
     assert opt.param_groups[1]["params"][0] is extra and opt.max_grad_norm == 1.0
     opt.parts[1].max_grad_norm = 2.0
-    with pytest.raises(RuntimeError, match="parts 0 and 1 differ in max_grad_norm"):
-        opt.step()
+    assert opt.max_grad_norm == opt.parts[0].max_grad_norm == 2.0
     opt.parts[1].add_param_group({"params": [extra]})
     with pytest.raises(ValueError, match="only one part"):
         opt.step()

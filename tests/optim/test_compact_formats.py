@@ -27,7 +27,7 @@ def wild(shape):
 
 def step(opt, kernel, grads):
     opt.step(grads=grads)
-    assert described(opt._mirror.module)["last_step"][kernel] == len(grads)
+    assert described(opt._driver.module())["last_step"][kernel] == len(grads)
 
 
 @kernels
@@ -225,8 +225,8 @@ def test_every_rule_follows_its_float32_self(name):
     )
     kept = {
         "master_param",
-        *getattr(opts[0]._rule, "weights", ()),
-        *getattr(opts[0]._rule, "_cancelling", ()),
+        *getattr(opts[0]._spec.rule, "weights", ()),
+        *getattr(opts[0]._spec.rule, "_cancelling", ()),
     }
     for key, value in large.items():
         if torch.is_tensor(value) and value.shape == ours[0].shape:

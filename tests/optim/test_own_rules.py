@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from notebook import define
-from reference import KERNELS, assert_close, assert_ran, assert_same, described, reloaded
+from reference import KERNELS, assert_close, assert_ran, assert_same, described, reloaded, source_of
 from runner_support import classifier, examples, python_loop, save_data, save_job, train, weights
 
 import scriptoptim as so
@@ -244,7 +244,7 @@ def test_a_redefined_rule_and_its_old_artifact_keep_their_own_mathematics():
     for module in modules * 3:
         module.step([torch.ones(())])
     assert [module.params()[0].item() for module in modules] == [3, 3, -3]
-    paths = [kernels.build_kernel(module) for module in modules]
+    paths = [kernels.build_kernel(source_of(module)) for module in modules]
     assert paths[0] == paths[1] != paths[2]
 
 

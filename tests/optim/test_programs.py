@@ -1,9 +1,11 @@
-"""Random programs that mix steps with edits, saves, loads and copies, run on ours and on torch.optim's loop.
+"""Random programs that mix steps with edits, saves, loads, copies and interrupts, run on ours and on
+torch.optim's loop.
 
 SCRIPTOPTIM_LONG_TESTS=1 runs many more of them. A program follows from its seed.
 """
 
 import copy
+import functools
 import io
 import pickle
 import random
@@ -14,20 +16,34 @@ from reference import (
     CASTS_OUR_SCALARS,
     KERNELS,
     LONG,
+    Forwarding,
     Twins,
     assert_close,
     assert_ran,
+    described,
     exact_scalars,
+    interrupted,
     params_of,
     reloaded,
 )
 
-PROGRAMS, LENGTH = 300 if LONG else 4, 60
+import scriptoptim as so
+
+PROGRAMS, LENGTH = 300 if LONG else 5, 60
 RULES = {
     "SGD": {"momentum": 0.9, "dampening": 0.5, "weight_decay": 0.1},
     "Adam": {"amsgrad": True, "weight_decay": 0.1},
     "NAdam": {},
 }
+# Each program has one of these. The reference is always one plain optimizer.
+SETUPS = [
+    (),
+    ("combined",),
+    ("tensor rate", "scheduled"),
+    ("wrapped",),
+    ("combined", "tensor rate", "scheduled", "wrapped"),
+]
+DECAY = 0.9
 EDITS, EVENTS = [], []
 
 
@@ -47,6 +63,10 @@ def alike(opt, param, draw):
     return draw.choice([other for other in params_of(opt) if other.shape == param.shape])
 
 
+def last_part(opt):
+    return getattr(opt, "parts", [opt])[-1]
+
+
 # An edit is made to both optimizers, with equal random numbers.
 
 
@@ -64,13 +84,15 @@ def set_an_option(opt, param, draw):
 
 @edit
 def add_a_group(opt, param, draw):
-    opt.add_param_group({"params": [new_param(draw) for _ in range(draw.choice([1, 5]))], "lr": 0.02})
+    last_part(opt).add_param_group(
+        {"params": [new_param(draw) for _ in range(draw.choice([1, 5]))], "lr": 0.02}
+    )
 
 
 @edit
 def drop_a_group(opt, param, draw):
-    if len(opt.param_groups) > 1 and opt.param_groups[0]["params"]:
-        for gone in opt.param_groups.pop()["params"]:
+    if len(opt.param_groups) > 2 and opt.param_groups[0]["params"]:
+        for gone in last_part(opt).param_groups.pop()["params"]:
             opt.state.pop(gone, None)
 
 
@@ -194,19 +216,46 @@ def some_gradients(twins, draw):
     return [None if draw.random() < 0.1 else values(draw, param.shape) - 0.6 for param in twins.params]
 
 
+def step_theirs(twins, grads):
+    twins.step_theirs(grads)
+    for group in twins.theirs.param_groups if "scheduled" in twins.setup else ():
+        group["lr"] = float(group["lr"]) * DECAY
+
+
 def step(twins, draw):
     grads, way = some_gradients(twins, draw), draw.randrange(12)
-    twins.step_theirs(grads)
+    step_theirs(twins, grads)
     with torch.inference_mode(way == 0):
         if way == 1:
             twins.ours.module.step(grads)
         elif way < 5:
             twins.ours.step(grads=grads)
         else:
+            twins.ours.zero_grad()
             for param, grad in zip(twins.params, grads, strict=True):
-                param.grad = grad
+                if grad is not None:
+                    param.grad = grad
             twins.ours.step()
     assert_ran(twins.ours, twins.kernel, grads, None if twins.ever_tied else 0)
+
+
+def some_line(draw):
+    return int(2 ** draw.uniform(0, 11))
+
+
+@event
+@event
+def interrupt_a_step(twins, draw):
+    grads, engine = some_gradients(twins, draw), twins.ours._driver.engine
+    before = described(engine)["steps"]
+    interrupted(lambda: twins.ours.step(grads=grads), some_line(draw))
+    if described(engine)["steps"] != before:
+        step_theirs(twins, grads)
+
+
+@event
+def interrupt_a_look(twins, draw):
+    interrupted(draw.choice([twins.ours.state_dict, lambda: twins.ours.module]), some_line(draw))
 
 
 def untied(state_dict):
@@ -214,7 +263,10 @@ def untied(state_dict):
     state = {
         key: {k: copy.deepcopy(v) for k, v in entry.items()} for key, entry in state_dict["state"].items()
     }
-    return {**copy.deepcopy(state_dict), "state": state}
+    groups = copy.deepcopy(state_dict["param_groups"])
+    for group in groups:
+        group.pop("scriptoptim_progress", None)  # There it would grow stale.
+    return {"state": state, "param_groups": groups}
 
 
 @event
@@ -240,7 +292,9 @@ def rewind_through_the_module(twins, draw):
 def go_on_with_a_copy(twins, draw):
     clone = draw.choice([copy.deepcopy, through_file, lambda value: pickle.loads(pickle.dumps(value))])
     with exact_scalars():
-        twins.ours, twins.theirs = clone(twins.ours), clone(twins.theirs)
+        twins.ours, twins.theirs = clone(getattr(twins.ours, "inner", twins.ours)), clone(twins.theirs)
+    if "wrapped" in twins.setup:
+        twins.ours = Forwarding(twins.ours)
 
 
 @event
@@ -251,17 +305,31 @@ def compare(twins, draw):
 def step_an_artifact(twins, draw):
     module = reloaded(twins.ours, twins.kernel)
     for _ in range(3):
-        twins.step_theirs(grads := some_gradients(twins, draw))
+        step_theirs(twins, grads := some_gradients(twins, draw))
         module.step(grads)
     for param, wanted in zip(module.params(), twins.copies, strict=True):
         assert_close(param, wanted)
 
 
+def set_up(name, kernel, setup, draw):
+    groups = [{"params": [new_param(draw) for _ in range(count)]} for count in (8, 2)]
+    twins = Twins(name, [dict(group) for group in groups], kernel, lr=0.05, **RULES[name])
+    lr = torch.tensor(0.05, dtype=torch.float64) if "tensor rate" in setup else 0.05
+    make = functools.partial(getattr(so, name), lr=lr, kernel=kernel, **RULES[name])
+    schedule = so.schedules.ExponentialLR(DECAY) if "scheduled" in setup else None
+    if "combined" in setup:
+        twins.ours = so.combine([make([group]) for group in groups], schedule)
+    else:
+        twins.ours = make(groups, schedule=schedule)
+    if "wrapped" in setup:
+        twins.ours = Forwarding(twins.ours)
+    twins.setup, twins.ever_tied = setup, False
+    return twins
+
+
 def run(name, kernel, seed, log):
     draw = random.Random(f"{name} {seed}")
-    groups = [{"params": [new_param(draw) for _ in range(count)]} for count in (8, 2)]
-    twins = Twins(name, groups, kernel, lr=0.05, **RULES[name])
-    twins.ever_tied = False
+    twins = set_up(name, kernel, SETUPS[seed % len(SETUPS)], draw)
     for _ in range(LENGTH):
         action = draw.choice([step] * len(EDITS) + EDITS + EVENTS)
         log.append(action.__name__)

@@ -142,7 +142,7 @@ CASES = {
     f"{GOOD} --set rate=1": ["no option 'rate'", "beta1", "weight_decay"],
     f"{GOOD} --set 1.lr=1": ["--set 1.lr=1", "from 0 to 0"],
     f"{GOOD} --set lr=nan": ["--set lr=nan", "finite number"],
-    f"{GOOD} --set beta2=1": ["beta2 must be at least 0 and below 1"],
+    f"{GOOD} --set beta2=1": ["must be at least 0 and below 1"],
     f"{BASE} --data locked": ["locked is a folder with no safetensors"],
     f"{BASE} --data .": ["--out out.pt would overwrite", "--data"],
     "predict job.pt --data . --out new.safetensors": ["would become a shard", "--data"],

@@ -19,50 +19,48 @@ from scriptoptim._sdk import makers
 EDGES = [-1, 0, 0.5, 1, 2, 100]
 
 
-def options_of(face, arguments):
-    opt = face([torch.zeros(2, 2)], kernel="portable", **arguments)
-    return opt._codec.encode(opt.param_groups[0], opt.defaults), tuple(opt._settings.recipe)
+def options_of(cls, arguments):
+    opt = cls([torch.zeros(2, 2)], kernel="portable", **arguments)
+    return opt._spec.codec.encode(opt.param_groups[0], opt.defaults), opt._mirror.settings()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
 def test_options_have_pythons_defaults_and_ranges(name):
-    face, rng, outcomes = BUILT_IN[name], random.Random(0), set()
-    maker, parameters = makers.options_maker(face), inspect.signature(face).parameters
+    cls, rng, outcomes = BUILT_IN[name], random.Random(0), set()
+    maker, parameters = makers.options_maker(cls), inspect.signature(cls).parameters
     words = "params", "common", "adjust_lr_fn", "line_search_fn", *HINTS
     keys = [*(key for key in parameters if key not in words), "max_grad_norm", "master_weights"]
     for trial in range(40):
         given, arguments = {"lr": 0.1}, {"lr": 0.1}
         for key in rng.sample(keys, 3 if trial else 0):
-            parts = face._codec.parts.get(key)
+            parts = cls._spec.codec.parts.get(key)
             values = [float(rng.choice(EDGES)) for _ in parts or [key]]
             given.update(zip(parts or [key], values, strict=True))
             arguments[key] = tuple(values) if parts else values[0]
         try:
-            expected, recipe = options_of(face, arguments)
+            expected, settings = options_of(cls, arguments)
         except ValueError:
             outcomes.add("refused")
             with pytest.raises(ValueError, match=r"must be|needs|cannot"), plain_errors():
                 maker(given, [{}], False)
         else:
             outcomes.add("made")
-            _, (options,), made_recipe = maker(given, [{}], False)
-            assert (options, tuple(made_recipe)) == (
-                pytest.approx(expected, rel=0, abs=0, nan_ok=True),
-                recipe,
-            )
+            _, (options,), made = maker(given, [{}], False)
+            assert options == pytest.approx(expected, rel=0, abs=0, nan_ok=True)
+            assert made == {key: settings[key] for key in settings.keys() & given.keys()}
     assert outcomes == {"made", "refused"}
 
 
 def test_groups_variants_and_words():
     name, groups, _ = makers.options_maker(so.Prodigy)({"d0": 0.5}, [{"lr": 0.0}, {"slice_p": 3.0}], False)
-    assert name == "Prodigy.slice_p" and name in dict(makers.engines(so.Prodigy))
+    assert name == "Prodigy.slice_p" and name in makers.built_in_templates()
     assert [(group["lr"], group["d"], group["slice_p"]) for group in groups] == [(0, 0.5, 1), (1, 0.5, 3)]
     (options,) = makers.options_maker(so.LBFGS)({"strong_wolfe": 1.0, "max_iter": 9.0}, [{}], False)[1]
     assert (options["strong_wolfe"], options["max_eval"]) == (1, 11)
 
 
 @pytest.mark.parametrize(
-    ("face", "given", "group", "message"),
+    ("cls", "given", "group", "message"),
     [
         (so.Lion, {}, {}, "Lion needs the option 'lr', which has no default"),
         (so.Lion, {"decouple_lr": 1.0}, {}, "Lion needs the option 'lr'"),
@@ -75,9 +73,9 @@ def test_groups_variants_and_words():
         (so.LBFGS, {}, {"state_dtype": 8.0}, "LBFGS cannot use state_dtype"),
     ],
 )
-def test_a_bad_option_is_named(face, given, group, message):
+def test_a_bad_option_is_named(cls, given, group, message):
     with pytest.raises(ValueError, match=message), plain_errors():
-        makers.options_maker(face)(given, [group], False)
+        makers.options_maker(cls)(given, [group], False)
 
 
 @pytest.fixture(scope="module")

@@ -4,8 +4,10 @@ import contextlib
 import functools
 import inspect
 import io
+import itertools
 import json
 import os
+import sys
 from unittest import mock
 
 import pytest
@@ -14,6 +16,7 @@ import torch
 from peers import PEERS, Missing, OurCpuKernel, peer
 
 import scriptoptim as so
+from scriptoptim._facts import sources_of
 from scriptoptim._optim import BUILT_IN
 from scriptoptim.scripted.rules.muon import _product_dtype
 
@@ -270,19 +273,25 @@ def assert_ran(source, kernel, grads, overlapping=0):
 
     `overlapping` counts the parameters that share memory, or is None if nobody has counted them.
     """
-    # Reading `opt.module` or `opt.state` would change how the optimizer works from here on.
-    module = source._mirror.module if isinstance(source, so.Optimizer) else source
+    # Reading `opt.module` would change how the optimizer works from here on.
+    module = source._driver.module() if isinstance(source, so.Optimizer) else source
     counts, given = described(module)["last_step"], sum(grad is not None for grad in grads)
     if kernel == "portable":
         assert counts == {"native": 0, "portable": given}
         return
-    states = module._get_tensors()[0]
+    states = getattr(module, "engine", module)._states()
     plain = sum(
-        grad is not None and _is_plain(param, grad, list(states.get(index, {}).values()))
+        grad is not None and _is_plain(param, grad, list(states[index].values()))
         for index, (param, grad) in enumerate(zip(module.params(), grads, strict=True))
     )
     assert counts["native"] + counts["portable"] == given
     assert overlapping is None or plain - overlapping <= counts["native"] <= given - overlapping, counts
+
+
+def source_of(opt):
+    """Of the kernel of an optimizer or an artifact that has one part."""
+    (source,) = sources_of(opt.module if isinstance(opt, so.Optimizer) else opt)
+    return source
 
 
 def reloaded(source, kernel, **job):
@@ -292,6 +301,44 @@ def reloaded(source, kernel, **job):
     module = so.load(file, kernel=kernel)
     assert described(module)["kernel"] == kernel
     return module
+
+
+def interrupted(call, count):
+    """Whether `call` ran long enough to be interrupted, as by Ctrl-C, at the `count`th line of ours."""
+    lines = itertools.count()
+
+    def trace(frame, event, argument):
+        if not frame.f_globals.get("__name__", "").startswith("scriptoptim."):
+            return None
+        if event == "line" and next(lines) == count:
+            raise KeyboardInterrupt
+        return trace
+
+    before, modes = sys.gettrace(), torch.is_grad_enabled()
+    sys.settrace(trace)
+    try:
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(before)
+        torch.set_grad_enabled(modes)  # Unlike a signal, this can strike as a `with` begins to leave.
+    return False
+
+
+class Forwarding:
+    """As Lightning's wrapper: it derives from the optimizer's class, and forwards the attributes that it
+    lacks."""
+
+    def __init__(self, optimizer):
+        self.inner = optimizer
+        self.__class__ = type("Forwarding" + type(optimizer).__name__, (Forwarding, type(optimizer)), {})
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def step(self, *arguments, **options):
+        return self.inner.step(*arguments, **options)
 
 
 class Twins:

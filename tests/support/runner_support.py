@@ -10,10 +10,10 @@ import subprocess
 import warnings
 
 import torch
+from reference import source_of
 from torch import nn
 
 import scriptoptim as so
-from scriptoptim import _artifact
 from scriptoptim._native import kernels
 from scriptoptim.scripted import jit
 
@@ -35,7 +35,7 @@ def save_job(path, model, loss=None, rule=so.Adam, native=False, **options):
     opt = rule(model.parameters(), kernel="portable", **{"lr": 0.01, **options})
     so.save(opt, path, model=model, loss=loss or nn.CrossEntropyLoss())
     if native:
-        kernels.build_kernel(_artifact.engine_of(opt.module))
+        kernels.build_kernel(source_of(opt))
     return path
 
 

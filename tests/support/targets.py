@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from reference import assert_same, build, described
+from reference import assert_same, build, described, source_of
 
 from scriptoptim._native import cpu, kernels
 from scriptoptim._native.forms import forms_of
@@ -43,7 +43,7 @@ def assert_same_on_any_threads(name, starts, **options):
 
 
 def rendered(opt):
-    return render(forms_of(opt.module))
+    return render(forms_of(source_of(opt).module))
 
 
 def captured(action):

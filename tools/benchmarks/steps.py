@@ -152,7 +152,7 @@ def bytes_moved(opt: torch.optim.Optimizer, params: list[Tensor], clipped: bool)
 
 def check_native(case: str, mode: str, opt: Any) -> None:
     # Reading `opt.module` would tell the optimizer that it is shared, and add to the cost of its steps.
-    if mode == "native" and json.loads(opt._mirror.module.describe())["last_step"]["portable"]:
+    if mode == "native" and json.loads(opt._driver.engine.describe())["last_step"]["portable"]:
         raise AssertionError(f"{case}: the native kernel left parameters to the portable one")
 
 

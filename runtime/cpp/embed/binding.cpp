@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "embed/engine.h"
+#include "native/overlap.h"
 
 namespace scriptoptim {
 namespace {
@@ -70,32 +71,17 @@ void keep_buffers(const torch::jit::Module& optimizer, const NamedTensors& buffe
 }
 
 void tie_overlapping(const torch::jit::Module& artifact) {
-  for (const torch::jit::Module& part : parts_of(artifact)) {
-    const auto set_tied = part.find_method("_set_tied");
-    if (!set_tied) continue;
-    const std::vector<at::Tensor> params = stored(part, "params").toTensorVector();
-    std::vector<std::tuple<uintptr_t, uintptr_t, size_t>> spans;
-    for (size_t index = 0; index < params.size(); ++index) {
-      const at::Tensor& param = params[index];
-      if (param.layout() != at::kStrided || param.is_meta() || param.numel() == 0) continue;
-      int64_t last = 0;
-      for (int64_t dim = 0; dim < param.dim(); ++dim) last += (param.size(dim) - 1) * param.stride(dim);
-      const auto start = reinterpret_cast<uintptr_t>(param.const_data_ptr());
-      spans.emplace_back(start, start + (last + 1) * param.element_size(), index);
-    }
-    std::ranges::sort(spans);
-    const c10::List<bool> tied = stored(part, "tied").toBoolList().copy();
-    uintptr_t reach = 0;
-    size_t reacher = 0;
-    for (const auto& [start, end, index] : spans) {
-      if (start < reach) {
-        tied.set(index, true);
-        tied.set(reacher, true);
-      }
-      if (end > reach) std::tie(reach, reacher) = std::pair(end, index);
-    }
-    (*set_tied)({tied});
+  const Engine engine(artifact);
+  const std::vector<at::Tensor> params = engine.params();
+  std::vector<native::Span> spans;
+  for (size_t index = 0; index < params.size(); ++index) {
+    const at::Tensor& param = params[index];
+    if (param.layout() != at::kStrided || param.is_meta() || param.numel() == 0) continue;
+    int64_t last = 0;
+    for (int64_t dim = 0; dim < param.dim(); ++dim) last += (param.size(dim) - 1) * param.stride(dim);
+    spans.emplace_back(param.const_data_ptr(), (last + 1) * param.element_size(), index);
   }
+  engine.tie(native::overlapping(std::move(spans)));
 }
 
 void replace_in_model(const torch::jit::Module& job, const std::vector<at::Tensor>& old,

@@ -5,15 +5,14 @@
 #include <algorithm>
 #include <filesystem>
 #include <mutex>
-#include <numeric>
 #include <set>
 #include <unordered_map>
 
 #include "embed/archive.h"
 #include "embed/binding.h"
+#include "embed/engine.h"
 #include "embed/fingerprint.h"
 #include "embed/gpu_backend.h"
-#include "embed/gradients.h"
 #include "embed/kernel_file.h"
 #include "embed/libtorch_version.h"
 #include "embed/message.h"
@@ -131,22 +130,18 @@ torch::jit::Module make_engine(const std::string& rule, const std::vector<Group>
   const c10::IValue &all_options = plan[1],
                     made = scheduled ? make_schedule(schedule, all_options) : c10::IValue();
 
-  torch::jit::Module engine = saved("engines/" + plan[0].toStringRef()).deepcopy();
-  fingerprint(engine);  // First, since a function that the rule calls stays as it was first inlined.
-  if (searches(engine) && groups.size() != 1)
+  // See scripted/editor.py.
+  torch::jit::Module editor = saved("engines/" + plan[0].toStringRef()).deepcopy();
+  const Engine engine(editor);
+  fingerprint(
+      engine.parts().front());  // First, since a function that the rule calls stays as it was first inlined.
+  if (engine.searches() && groups.size() != 1)
     throw Error(c10::str(rule, " takes one parameter group, but got ", groups.size()));
-  const auto recipe = engine.get_method("_set_recipe").function().getSchema().arguments().at(1).type();
-  engine.run_method("_set_recipe",
-                    c10::ivalue::Tuple::createNamed(plan[2].toTupleRef().elements().vec(), recipe));
-  engine.setattr("schedule", made);
-  for (const c10::IValue& each : all_options.toListRef()) engine.run_method("_add_group", each);
-  std::vector<int64_t> places(listed.params.size());
-  std::iota(places.begin(), places.end(), 0);
-  engine.run_method("_set_params", listed.params, std::vector<int64_t>(places.size(), -1), places,
-                    listed.groups, listed.names, static_cast<int64_t>(groups.size()));
-  engine.run_method("_check_params");
-  engine.run_method("use_average", false);
-  return engine;
+  editor.run_method("configure", plan[2]);
+  editor.run_method("set_schedule", made);
+  editor.run_method("start", listed.params, listed.groups, listed.names, all_options, maker.attr("eager"));
+  tie_overlapping(editor);
+  return engine.module();
 }
 
 }  // namespace
@@ -157,14 +152,7 @@ Optimizer Optimizer::make(const std::string& rule, const std::vector<Group>& gro
   check_libtorch();
   return with_plain_errors([&] {
     const c10::InferenceMode off(false);  // The engine's own tensors must be ones that any step can write.
-    Optimizer made(by_name::make_engine(rule, groups, options, schedule), kernel, rule);
-    tie_overlapping(made.module());
-    if (by_name::saved("options/" + rule).attr("eager").toBool()) {
-      std::vector<int64_t> all(made.params().size());
-      std::iota(all.begin(), all.end(), 0);
-      made.call("_make_state", {all});
-    }
-    return made;
+    return Optimizer(by_name::make_engine(rule, groups, options, schedule), kernel, rule);
   });
 }
 

@@ -1,91 +1,87 @@
-// What hosts read of an artifact besides its methods. Every format has these attributes.
+// What the C++ programs ask of an artifact besides its public methods. The accessors are in
+// scripted/engine.py.
 #pragma once
 
 #include <torch/csrc/jit/api/module.h>
 
-#include <algorithm>
-#include <optional>
 #include <string>
 #include <vector>
 
+#include "embed/old_formats.h"
+
 namespace scriptoptim {
 
-// The engine of a job, or the artifact itself. It may be a combination, which has no store and no kernels.
-inline torch::jit::Module engine_of(const torch::jit::Module& artifact) {
-  return artifact.hasattr("engine") ? artifact.attr("engine").toModule() : artifact;
-}
+class Engine {
+ public:
+  // That of a job, or the artifact itself. A job may hold an engine of an older format than its own.
+  explicit Engine(const torch::jit::Module& artifact)
+      : module_(artifact.hasattr("engine") ? artifact.attr("engine").toModule() : artifact),
+        old_(old::is_old(module_)) {}
 
-// The plain engines of a combination, or the one engine.
-inline std::vector<torch::jit::Module> parts_of(const torch::jit::Module& artifact) {
-  const torch::jit::Module engine = engine_of(artifact);
-  if (!engine.hasattr("parts")) return {engine};
-  std::vector<torch::jit::Module> parts;
-  for (const torch::jit::Module& part : engine.attr("parts").toModule().children()) parts.push_back(part);
-  return parts;
-}
+  const torch::jit::Module& module() const { return module_; }
 
-// An attribute of scripted/state/store.py. Of a combination it is the parts' lists joined, the greatest of
-// their counts, or else the first part's. The numbers in "groups" and "firsts" stay each part's own.
-inline c10::IValue stored(const torch::jit::Module& artifact, const std::string& name) {
-  c10::IValue all;
-  for (const torch::jit::Module& part : parts_of(artifact)) {
-    const c10::IValue own = part.attr("store").toObjectRef().getAttr(name);
-    if (all.isNone()) {
-      all = own;
-    } else if (own.isInt()) {
-      all = std::max(all.toInt(), own.toInt());
-    } else if (own.isList()) {
-      c10::impl::GenericList both = all.toList().copy();
-      both.append(own.toList());
-      all = both;
-    }
+  // The modules that have the rules' graphs and take their kernels, and the rules' names.
+  std::vector<torch::jit::Module> parts() const {
+    if (old_) return old::parts_of(module_);
+    std::vector<torch::jit::Module> parts;
+    for (const torch::jit::Module& part : module_.attr("parts").toModule().children()) parts.push_back(part);
+    return parts;
   }
-  return all;
-}
-
-// One for each parameter. They are empty unless the optimizer was given named parameters.
-inline std::vector<std::string> param_names(const torch::jit::Module& artifact) {
-  std::vector<std::string> names;
-  const c10::IValue list = stored(artifact, "names");
-  for (const c10::IValue& name : list.toListRef()) names.push_back(name.toStringRef());
-  return names;
-}
-
-inline std::string rule_name(const torch::jit::Module& artifact) {
-  std::string name;
-  for (const torch::jit::Module& part : parts_of(artifact))
-    name += (name.empty() ? "" : "+") + stored(part, "traits").toTupleRef().elements()[0].toStringRef();
-  return name;
-}
-
-// None if there is none. Of a combination's, one that follows a metric comes first.
-inline c10::IValue schedule_of(const torch::jit::Module& artifact) {
-  c10::IValue found;
-  for (const torch::jit::Module& part : parts_of(artifact)) {
-    const c10::IValue own = part.attr("schedule");
-    if (!own.isNone() && torch::jit::Object(own.toObject()).hasattr("maximize")) return own;
-    if (found.isNone()) found = own;
+  std::vector<std::string> rule_names() const {
+    return strings(old_ ? old::rule_names(module_) : ask("_rule_names"));
   }
-  return found;
-}
 
-struct KernelCounts {
-  int64_t native = 0;
-  int64_t portable = 0;
+  std::vector<at::Tensor> params() const { return ask("params").toTensorVector(); }
+  // They are empty unless the optimizer was given named parameters.
+  std::vector<std::string> param_names() const {
+    return strings(old_ ? old::joined(module_, "names") : ask("_param_names"));
+  }
+  // For each parameter, a dict of its live tensors.
+  c10::impl::GenericList states() const {
+    return (old_ ? old::joined(module_, "state") : ask("_states")).toList();
+  }
+
+  int64_t steps() const { return old_ ? old::steps(module_) : ask("_steps").toInt(); }
+  // Whether its rule evaluates the loss itself, as LBFGS does.
+  bool searches() const {
+    return old_ ? !module_.attr("search", c10::IValue()).isNone() : ask("_searches").toBool();
+  }
+  // Whether its rule is wrong unless it has all the parameters. Format 1 has no such rule.
+  bool sums_over_all() const { return old::format_of(module_) > 1 && ask("_sums_over_all").toBool(); }
+  // "min" or "max", or nothing if there is no schedule.
+  std::string watched_metric() const {
+    return old_ ? old::watched_metric(module_) : ask("_watched_metric").toStringRef();
+  }
+
+  // Throws unless the optimizer could have been built with that value, and would keep it.
+  void check_setting(int64_t group, const std::string& name, double value) const {
+    old_ ? old::check_setting(module_, group, name, value)
+         : void(ask("_check_setting", {group, name, value}));
+  }
+
+  // Marks parameters that share memory.
+  void tie(const std::vector<int64_t>& indices) const {
+    old_ ? old::tie(module_, indices) : void(ask("_tie", {indices}));
+  }
+
+  std::vector<torch::jit::Module> lock_owners() const {
+    return old_ ? old::lock_owners(module_) : std::vector{module_.attr("shared").toModule()};
+  }
+
+ private:
+  c10::IValue ask(const char* method, std::vector<c10::IValue> arguments = {}) const {
+    return module_.get_method(method)(std::move(arguments));
+  }
+
+  static std::vector<std::string> strings(const c10::IValue& list) {
+    std::vector<std::string> all;
+    for (const c10::IValue& item : list.toListRef()) all.push_back(item.toStringRef());
+    return all;
+  }
+
+  torch::jit::Module module_;
+  bool old_;
 };
-
-// How many parameters each kernel stepped last time. Format 1 does not count them.
-inline std::optional<KernelCounts> kernel_counts(const torch::jit::Module& artifact) {
-  KernelCounts all;
-  for (const torch::jit::Module& part : parts_of(artifact)) {
-    const torch::jit::Object kernels(part.attr("kernels").toObject());
-    if (!kernels.hasattr("last_step")) return std::nullopt;
-    const auto counts = kernels.attr("last_step").toTuple();
-    all.native += counts->elements()[0].toInt();
-    all.portable += counts->elements()[1].toInt();
-  }
-  return all;
-}
 
 inline c10::impl::GenericDict host_state(const torch::jit::Module& artifact) {
   return artifact.attr("host_state").toGenericDict();

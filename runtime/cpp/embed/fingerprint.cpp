@@ -40,7 +40,7 @@ std::string constant(const c10::IValue& held) {
   return "other";
 }
 
-class Description {
+class GraphText {
  public:
   void add(torch::jit::Block* block) {
     name(block->inputs());
@@ -84,9 +84,9 @@ std::string fingerprint(const torch::jit::Module& engine) {
   const torch::jit::GraphOptimizerEnabledGuard as_by_default(true);
   const auto graph = engine.get_method("_update").graph()->copy();
   torch::jit::Inline(*graph);
-  Description description;
-  description.add(graph->block());
-  return c10::sha1(description.text()).str();
+  GraphText text;
+  text.add(graph->block());
+  return c10::sha1(text.text()).str();
 }
 
 }  // namespace scriptoptim

@@ -17,20 +17,16 @@ inline c10::IValue optional_tensors(const std::vector<at::Tensor>& grads) {
   return list;
 }
 
-// Whether its rule evaluates the loss itself, as LBFGS does.
-inline bool searches(const torch::jit::Module& artifact) {
-  return !engine_of(artifact).attr("search", c10::IValue()).isNone();
-}
-
 // One step, for which `evaluate` gives a loss and its gradients as often as the rule asks. Returns the first.
 template <typename Evaluate>
 double step_by_evaluations(Optimizer& optimizer, const Evaluate& evaluate) {
   const auto [first, grads] = evaluate();
-  if (!searches(optimizer.module())) {
+  const Engine engine(optimizer.module());
+  if (!engine.searches()) {
     optimizer.step(grads);
     return first;
   }
-  const torch::jit::Method search = engine_of(optimizer.module()).get_method("_search");
+  const torch::jit::Method search = engine.module().get_method("_search");
   const auto again = [&](double loss, const std::vector<at::Tensor>& given, bool is_first) {
     return with_plain_errors([&] { return search({loss, optional_tensors(given), is_first}).toBool(); });
   };

@@ -21,7 +21,7 @@
 namespace scriptoptim {
 namespace {
 
-constexpr int64_t kFormat = 2;
+constexpr int64_t kFormat = 3;
 
 torch::jit::Module load(const std::string& path, std::optional<c10::Device> device) {
   check_libtorch();
@@ -65,18 +65,16 @@ void copy_values(const std::vector<at::Tensor>& from, const std::vector<at::Tens
   for (size_t i = 0; i < from.size(); ++i) to[i].copy_(from[i]);
 }
 
-void attach_native(const torch::jit::Module& engine, bool asked) {
-  const std::vector<at::Tensor> params = stored(engine, "params").toTensorVector();
+void attach_native(const torch::jit::Module& part, const std::vector<at::Tensor>& params, bool asked) {
   const auto is_served = [](const at::Tensor& param) { return param.is_cpu() || param.is_cuda(); };
   if (!params.empty() && std::ranges::none_of(params, is_served))
     throw Error("it runs on the CPU and CUDA, and the parameters are on " + params.front().device().str());
   const native::Gpu gpu = asked ? native::Gpu::kRequired : native::Gpu::kIfPossible;
-  attach_best_kernel(engine._ivalue(), fingerprint(engine), gpu);
+  attach_best_kernel(part._ivalue(), fingerprint(part), gpu);
 }
 
-// A combination has no kernel to bring it a lock that sleeps.
-void attach_sleeping_lock(const torch::jit::Module& combined) {
-  torch::jit::Stack stack{combined._ivalue()};
+void attach_sleeping_lock(const torch::jit::Module& owner) {
+  torch::jit::Stack stack{owner._ivalue()};
   c10::Dispatcher::singleton().findSchemaOrThrow("scriptoptim::attach_mutex", "").callBoxed(stack);
 }
 
@@ -98,19 +96,21 @@ Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string
     : module_(std::move(module)), shared_(std::make_shared<Shared>()) {
   const Kernel wanted = resolve(kernel);
   if (wanted == Kernel::Portable) return;
-  const std::vector<torch::jit::Module> parts = parts_of(module_);
-  for (const torch::jit::Module& part : parts) {
+  const Engine engine(module_);
+  const std::vector<torch::jit::Module> parts = engine.parts();
+  for (size_t place = 0; place < parts.size(); ++place) {
     try {
-      attach_native(part, wanted == Kernel::Native);
+      attach_native(parts[place], engine.params(), wanted == Kernel::Native);
       kernel_ = "native";
     } catch (const std::exception& error) {
       if (!fallback_reason_.empty()) continue;
-      const std::string whose = parts.size() == 1 ? title : "the " + rule_name(part) + " of " + title;
+      const std::string whose =
+          parts.size() == 1 ? title : "the " + engine.rule_names()[place] + " of " + title;
       fallback_reason_ = "no native kernel for " + whose + ": " + message_of(error);
     }
   }
   if (kernel_ != "native" && wanted == Kernel::Native) throw Error(fallback_reason_);
-  if (kernel_ == "native" && engine_of(module_).hasattr("parts")) attach_sleeping_lock(engine_of(module_));
+  if (kernel_ == "native") std::ranges::for_each(engine.lock_owners(), attach_sleeping_lock);
 }
 
 void Optimizer::bind(const std::vector<at::Tensor>& params) {
@@ -129,7 +129,8 @@ void Optimizer::bind(const std::vector<at::Tensor>& params) {
 }
 
 void Optimizer::bind_model(const detail::ModelTensors& model) {
-  const std::vector<at::Tensor> old = params(), fresh = in_order_of(param_names(module_), model.params);
+  const std::vector<at::Tensor> old = params(),
+                                fresh = in_order_of(Engine(module_).param_names(), model.params);
   const NamedTensors saved = buffers_of(module_);
   const auto buffers = counterparts(saved, model.buffers);
   const bool as_loaded = shared_->as_loaded;
@@ -146,7 +147,7 @@ void Optimizer::bind_model(const detail::ModelTensors& model) {
 }
 
 void Optimizer::restore_model(const detail::ModelTensors& model) const {
-  const NamedTensors params{param_names(module_), this->params()}, buffers = buffers_of(module_);
+  const NamedTensors params{Engine(module_).param_names(), this->params()}, buffers = buffers_of(module_);
   const auto own_params = counterparts(params, model.params),
              own_buffers = counterparts(buffers, model.buffers);
   const std::string differ = " differ from the artifact's in number, shape or dtype";
@@ -218,7 +219,7 @@ void Optimizer::set_option(int64_t group, const std::string& name, double value)
 
 std::string Optimizer::describe() const { return call("describe").toStringRef(); }
 
-int64_t Optimizer::steps() const { return stored(module_, "steps").toInt(); }
+int64_t Optimizer::steps() const { return Engine(module_).steps(); }
 
 bool Optimizer::is_job() const { return module_.find_method("train_step").has_value(); }
 

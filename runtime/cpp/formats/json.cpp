@@ -72,6 +72,13 @@ void JsonReader::skip() {
   }
 }
 
+std::string_view JsonReader::verbatim() {
+  peek();
+  const size_t start = at_;
+  skip();
+  return text_.substr(start, at_ - start);
+}
+
 void JsonReader::end() {
   peek();
   if (at_ != text_.size()) fail("nothing more");

@@ -21,6 +21,8 @@ class JsonReader {
   // Reads `word`, such as null, if it is next.
   bool accept(std::string_view word);
   void skip();
+  // Skips a value, and returns its text.
+  std::string_view verbatim();
   // Only white space may be left.
   void end();
 

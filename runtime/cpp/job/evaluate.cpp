@@ -98,11 +98,8 @@ bool classifies(Optimizer& job, const Dataset& data, int64_t batch_size) {
 }
 
 Watched watched_by(const Optimizer& job) {
-  const c10::IValue schedule = schedule_of(job.module());
-  if (schedule.isNone()) return Watched::Nothing;
-  // ReduceLROnPlateau keeps mode="max" in this attribute. The other schedules ignore what they are told.
-  const torch::jit::Object object(schedule.toObject());
-  return object.attr("maximize", false).toBool() ? Watched::Accuracy : Watched::Loss;
+  const std::string wanted = Engine(job.module()).watched_metric();
+  return wanted.empty() ? Watched::Nothing : wanted == "max" ? Watched::Accuracy : Watched::Loss;
 }
 
 }  // namespace scriptoptim

@@ -44,7 +44,7 @@ struct Compact {
   unsigned char* scales[kMaxStreams];
   Index width;        // Of a row of codes, or 0 if there are none.
   unsigned random;    // One bit for each stream.
-  unsigned position;  // The parameter's index.
+  unsigned position;  // The parameter's number among those of all parts.
   Index origin;       // The index of the streams' first element in their tensors.
 };
 

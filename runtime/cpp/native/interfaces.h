@@ -1,5 +1,5 @@
 // The format boundary. An artifact's own script calls these methods by name, and passes their arguments by
-// position. So each format has a type, which never changes once that format is released.
+// position. So a method never changes once a format that calls it is released.
 #pragma once
 
 #include <mutex>
@@ -59,21 +59,31 @@ inline IValue step_on_gpu(Self self, Arguments a) {
   if (!a[2].isNone()) request.max_grad_norm = a[2].toDouble();
   request.skip_nonfinite = a[3].toBool();
   request.grad_scale = a[4].toDouble();
+  Stepper& stepper = reading(self, a);
   if (!a[6].isNone()) {  // The named tuple `OnDevice`.
     const auto& fields = a[6].toTupleRef().elements();
-    request.counts_on_device = true;
+    request.counts_on_device = stepper.counts_on_gpu();
     request.tallied = a[7].toBool();
     for (const IValue& rate : fields[0].toListRef()) request.rates.push_back(tensor(rate));
     request.scale = tensor(fields[1]);
     request.found_inf = tensor(fields[2]);
   }
-  return reading(self, a).step_on_gpu(a[1].toListRef(), request, a[5].toBool());
+  return stepper.step_on_gpu(a[1].toListRef(), request, a[5].toBool());
 }
 
+// And format 3, which calls the first three too.
 inline const ScriptType& format2() {
   static const ScriptType type(
       "__torch__.scriptoptim.NativeKernel2",
       {
+          {"watch", 1,
+           [](Self self, Arguments a) {
+             return held_by<Stepper>(self).watch.start(a[0].toListRef()), IValue();
+           }},
+          {"has_moved", 0,
+           [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).watch.has_moved(); }},
+          {"overlapping", 0,
+           [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).overlapping(); }},
           {"gather", 1, gather},
           {"screen", 3,
            [](Self self, Arguments a) -> IValue {
@@ -88,7 +98,7 @@ inline const ScriptType& format2() {
           {"apply", 4,
            [](Self self, Arguments a) -> IValue {
              IValue rest = apply(self, a);
-             return c10::ivalue::Tuple::create(held_by<Stepper>(self).last_step.first, std::move(rest));
+             return c10::ivalue::Tuple::create(held_by<Stepper>(self).stepped(), std::move(rest));
            }},
           {"step_on_gpu", 8, step_on_gpu},
           {"norm_on_gpu", 0,

@@ -10,13 +10,13 @@
 namespace scriptoptim::native {
 namespace {
 
-c10::ivalue::Object& part(const c10::IValue& owner, const char* name) {
+c10::ivalue::Object& member(const c10::IValue& owner, const char* name) {
   return *owner.toObjectRef().getAttr(name).toObject();
 }
 
 // Nobody may hold the lock meanwhile.
 void attach_mutex(const c10::IValue& owner) {
-  part(owner, "lock").setAttr("mutex", interfaces::mutex().holding(c10::make_intrusive<Mutex>()));
+  member(owner, "lock").setAttr("mutex", interfaces::mutex().holding(c10::make_intrusive<Mutex>()));
 }
 
 void boxed_attach(const c10::OperatorHandle&, torch::jit::Stack* stack) {
@@ -40,43 +40,29 @@ void boxed_try_kernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   stack->back() = fault;
 }
 
-void boxed_last_step(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  const auto [native, portable] =
-      held_by<Stepper>(part(stack->back(), "kernels").getAttr("native")).last_step;
-  stack->back() = native;
-  stack->emplace_back(portable);
-}
-
 }  // namespace
 
-void attach(const c10::IValue& engine, const std::string& path, Gpu gpu) {
+void attach(const c10::IValue& module, const std::string& path, Gpu gpu) {
   const Kernel& kernel = load_kernel(path);
   const std::string folder = path.substr(0, path.rfind('/') + 1);
-  c10::IValue native;
-  switch (const std::int64_t format = engine.toObjectRef().getAttr("format").toInt()) {
-    case 1:
-      // Its script gives such a rule one tensor at a time, whatever the rule reads.
-      if (kernel.reach != Reach::kElement)
-        throw std::runtime_error("in format 1 only elementwise rules have one");
-      native = interfaces::format1().holding(c10::make_intrusive<LockingStepper>(kernel, folder, gpu));
-      break;
-    case 2:
-      native = interfaces::format2().holding(c10::make_intrusive<Stepper>(kernel, folder, gpu));
-      attach_mutex(engine);
-      break;
-    default:
-      throw std::runtime_error("the native library does not know format " + std::to_string(format));
-  }
-  part(engine, "kernels").setAttr("native", native);
+  // Before format 3, a part was a whole engine.
+  const c10::ivalue::Object& object = module.toObjectRef();
+  const std::int64_t format = object.type()->hasAttribute("part") ? 3 : object.getAttr("format").toInt();
+  // Format 1's script gives a rule with reductions one tensor at a time, whatever the rule reads.
+  if (format == 1 && kernel.reach != Reach::kElement)
+    throw std::runtime_error("in format 1 only elementwise rules have one");
+  const c10::IValue native =
+      format == 1 ? interfaces::format1().holding(c10::make_intrusive<LockingStepper>(kernel, folder, gpu))
+                  : interfaces::format2().holding(c10::make_intrusive<Stepper>(kernel, folder, gpu));
+  member(format == 3 ? object.getAttr("part") : module, "kernels").setAttr("native", native);
 }
 
 TORCH_LIBRARY(scriptoptim, library) {
   using torch::CppFunction;
-  library.def("attach(Any engine, str path, int gpu) -> ()",
+  library.def("attach(Any part, str path, int gpu) -> ()",
               CppFunction::makeFromBoxedFunction<&boxed_attach>());
   library.def("attach_mutex(Any owner) -> ()", CppFunction::makeFromBoxedFunction<&boxed_attach_mutex>());
   library.def("try_kernel(str path) -> str", CppFunction::makeFromBoxedFunction<&boxed_try_kernel>());
-  library.def("last_step(Any engine) -> (int, int)", CppFunction::makeFromBoxedFunction<&boxed_last_step>());
 }
 
 }  // namespace scriptoptim::native

@@ -13,9 +13,9 @@ enum class Gpu {
   kRequired,    // It fails.
 };
 
-// Makes `engine`, the object of an engine module, step on the kernel in the shared library at `path`.
+// Makes `module`, the object of one of an engine's parts, step on the kernel in the shared library at `path`.
 // Saving the module never saves the kernel. Throws std::runtime_error if it does not load or fails its trial.
-__attribute__((visibility("default"))) void attach(const c10::IValue& engine, const std::string& path,
+__attribute__((visibility("default"))) void attach(const c10::IValue& module, const std::string& path,
                                                    Gpu gpu);
 
 }  // namespace scriptoptim::native

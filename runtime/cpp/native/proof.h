@@ -8,6 +8,7 @@
 
 #include "native/extents.h"
 #include "native/memory.h"
+#include "native/overlap.h"
 #include "native/prefetch.h"
 #include "native/store.h"
 
@@ -94,6 +95,9 @@ class Proof {
     item.streams.format[kGrad] = format;
     return count_reals(*grad.unsafeGetTensorImpl(), format);
   }
+
+  // After `finish`. False also if it cannot describe the tensors.
+  bool has_own_memory(std::size_t index) { return !items[index].overlaps && describe_slot(index); }
 
   const at::Tensor& param(std::size_t index) const { return store.slots[index].tensors[kParam]; }
 
@@ -187,7 +191,7 @@ class Proof {
     Item& item = items[index];
     compacts_.resize(items.size());
     Compact& compact = compacts_[index];
-    compact.position = index;
+    compact.position = store.first_position + index;
     compact.width = compact.random = 0;
     for (int stream = 0; stream < stream_count; ++stream) {
       if (stream == kGrad || !(item.present >> stream & 1)) continue;
@@ -244,10 +248,6 @@ class Proof {
   // Threads would race on memory that two streams write. Over all parameters, so that it need not be done
   // again when others have gradients.
   void find_overlaps() {
-    struct Span {
-      std::uintptr_t begin, end;
-      Item* item;
-    };
     std::vector<Span> spans;
     for (std::size_t i = 0; i < items.size(); ++i) {
       Item& item = items[i];
@@ -258,22 +258,15 @@ class Proof {
       }
       for (int stream = 0; stream < stream_count; ++stream) {
         if (stream == kGrad || !item.streams.data[stream]) continue;
-        const auto add = [&](const void* data, const at::Tensor& tensor) {
-          const auto begin = reinterpret_cast<std::uintptr_t>(data);
-          spans.push_back({begin, begin + tensor.nbytes(), &item});
-        };
-        add(item.streams.data[stream], store.slots[i].tensors[stream]);
+        spans.emplace_back(item.streams.data[stream], store.slots[i].tensors[stream].nbytes(), i);
         if (is_coded(item.streams.format[stream]))
-          add(item.streams.compact->scales[stream], store.slots[i].scales[stream]);
+          spans.emplace_back(item.streams.compact->scales[stream], store.slots[i].scales[stream].nbytes(), i);
       }
     }
-    std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.begin < b.begin; });
-    moved_ = any_overlap_ = false;
-    Span furthest{0, 0, nullptr};
-    for (const Span& span : spans) {
-      if (span.begin < furthest.end) any_overlap_ = span.item->overlaps = furthest.item->overlaps = true;
-      if (span.end > furthest.end) furthest = span;
-    }
+    const std::vector<std::int64_t> owners = overlapping(std::move(spans));
+    for (const std::int64_t i : owners) items[i].overlaps = true;
+    moved_ = false;
+    any_overlap_ = !owners.empty();
   }
 
   std::vector<Compact> compacts_;  // Empty until a parameter needs one.

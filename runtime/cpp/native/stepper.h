@@ -9,6 +9,7 @@
 #include "native/cpu/runner.h"
 #include "native/cpu/staged.h"
 #include "native/cuda/runner.h"
+#include "native/watch.h"
 
 namespace scriptoptim::native {
 
@@ -38,11 +39,10 @@ class Stepper : public torch::CustomClassHolder {
   }
 
   c10::List<std::int64_t> screen(Gradients grads, bool may_capture) {
-    last_step = {0, 0};
     c10::List<std::int64_t> doubtful = proof_.screen(grads);
     if (!may_capture && proof_.any_cuda && gpu_.plan.capturing()) {
       refuse(
-          "this step cannot be captured in a CUDA graph, since its counts are on the host: pass "
+          "this step cannot be captured in a CUDA graph, since its counts are on the CPU: pass "
           "capturable=True and capture opt.step()");
     }
     return doubtful;
@@ -111,9 +111,21 @@ class Stepper : public torch::CustomClassHolder {
     proof_.kernel.update ? cpu_.update(batches_) : staged_.update(here);
     batches_.write_back(proof_.store);
     std::sort(rest_.begin(), rest_.end());
-    last_step = {safe_.size(), rest_.size()};
     return c10::List<std::int64_t>(c10::IntArrayRef(rest_));
   }
+
+  // Of the last `apply`: how many it has stepped, and those of the rest that may share memory.
+  std::int64_t stepped() const { return safe_.size(); }
+
+  c10::List<std::int64_t> overlapping() {
+    c10::List<std::int64_t> found;
+    for (const std::int64_t i : rest_) {
+      if (!proof_.has_own_memory(i)) found.push_back(i);
+    }
+    return found;
+  }
+
+  bool counts_on_gpu() const { return !proof_.store.scalars.is_cpu(); }
 
   // Measures and applies with no word to the host. Returns the number of parameters or, having done
   // nothing, -1 unless they are all dense and safe, and on one GPU.
@@ -140,8 +152,7 @@ class Stepper : public torch::CustomClassHolder {
   cuda::Tally settle() { return gpu_.settle(); }
   at::Tensor norm_on_gpu() const { return gpu_.norm(); }
 
-  // How many parameters it stepped last time, and how many it left. Format 1's script does not count them.
-  std::pair<std::int64_t, std::int64_t> last_step;
+  Watch watch;
 
  private:
   const std::vector<std::size_t>& on_cpu() {

@@ -59,6 +59,7 @@ class StoreView {
   at::Tensor scalars;
   std::vector<std::int64_t> columns;  // Of `scalars`, in the kernel's order.
   bool takes_dense = true;
+  std::int64_t first_position = 0;
 
  private:
   void read_groups(const c10::ivalue::Object& store) {
@@ -98,6 +99,8 @@ class StoreView {
       columns.push_back(found - names.begin());
     }
     scalars = store.getAttr("scalars").toTensor();
+    if (store.type()->hasAttribute("first_position"))
+      first_position = store.getAttr("first_position").toInt();  // Format 3.
 
     std::vector<c10::IValue> keys{"master_param"};
     for (const char* const* name = kernel_->state; *name; ++name) keys.emplace_back(*name);

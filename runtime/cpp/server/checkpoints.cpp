@@ -99,7 +99,7 @@ std::string Checkpoints::attempt(std::optional<Request>& request) {
       take_due();
       request->copy = snapshots_.take(artifact_);
     }
-    when = c10::str(" at step ", stored(*request->copy, "steps").toInt());
+    when = c10::str(" at step ", Engine(*request->copy).steps());
     try {
       health_.check(*request->copy);
     } catch (const std::runtime_error& fault) {

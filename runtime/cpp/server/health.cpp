@@ -24,9 +24,10 @@ bool is_finite_state(const c10::impl::GenericDict& state, const std::string& nam
 
 std::vector<Fault> faults_of(const torch::jit::Module& artifact) {
   std::vector<Fault> faults;
-  const std::vector<at::Tensor> params = stored(artifact, "params").toTensorVector();
-  const std::vector<std::string> names = param_names(artifact);
-  const c10::impl::GenericList state = stored(artifact, "state").toList();
+  const Engine engine(artifact);
+  const std::vector<at::Tensor> params = engine.params();
+  const std::vector<std::string> names = engine.param_names();
+  const c10::impl::GenericList state = engine.states();
   for (size_t i = 0; i < params.size(); ++i) {
     const std::string owner = c10::str("parameter ", i, names[i].empty() ? "" : " (" + names[i] + ")");
     if (!is_finite(params[i])) faults.push_back({owner, owner});

@@ -1,40 +1,23 @@
 #include "server/resume.h"
 
 #include <algorithm>
-#include <utility>
-#include <vector>
+#include <set>
 
 #include "common/input_error.h"
 #include "embed/engine.h"
+#include "job/description.h"
 
 namespace scriptoptim::server {
 namespace {
 
-// What no step and no call of a trainer's can change.
-std::vector<std::pair<std::string, std::string>> settings_of(const Optimizer& artifact) {
-  std::vector<std::pair<std::string, std::string>> settings = {
-      {"rule", rule_name(artifact.module())},
-      {"kind", artifact.is_job() ? "job" : "optimizer"},
-  };
-  for (const torch::jit::Module& part : parts_of(artifact.module())) {
-    const c10::IValue schedule = part.attr("schedule"), recipe = stored(part, "recipe");
-    settings.emplace_back("schedule",
-                          schedule.isNone()
-                              ? "None"
-                              : torch::jit::Object(schedule.toObject()).run_method("name").toStringRef());
-    size_t field = 0;
-    for (const char* name : {"max_grad_norm", "skip_nonfinite", "master_weights"})
-      settings.emplace_back(name, c10::str(recipe.toTupleRef().elements()[field++]));
-  }
-  return settings;
-}
+// The other fields of a description are what no step and no call of a trainer's can change.
+const std::set<std::string> kChanging = {"format", "torch",   "kernel", "last_step",
+                                         "steps",  "skipped", "groups", "names"};
 
-// The group of each parameter, part by part.
-std::vector<std::vector<int64_t>> groups_of(const Optimizer& artifact) {
-  std::vector<std::vector<int64_t>> groups;
-  for (const torch::jit::Module& part : parts_of(artifact.module()))
-    groups.push_back(stored(part, "groups").toIntVector());
-  return groups;
+// As Python's user wrote it.
+std::string in_words(const std::string& json) {
+  const Description::Fields words = {{"null", "None"}, {"true", "True"}, {"false", "False"}};
+  return words.contains(json) ? words.at(json) : json.starts_with('"') ? JsonReader(json).string() : json;
 }
 
 // Empty if there is none.
@@ -47,12 +30,18 @@ std::string first_difference(const Optimizer& resumed, const Optimizer& original
   const auto agree = [](const std::string& a, const std::string& b) {
     return a.empty() || b.empty() || a == b;
   };
-  if (!std::ranges::equal(param_names(original.module()), param_names(resumed.module()), agree))
+  if (!std::ranges::equal(Engine(original.module()).param_names(), Engine(resumed.module()).param_names(),
+                          agree))
     return "their parameters differ in name";
-  if (groups_of(original) != groups_of(resumed)) return "their parameters are in different groups";
-  const auto found = settings_of(resumed), wanted = settings_of(original);
-  const auto [own, other] = std::ranges::mismatch(found, wanted);
-  return own == found.end() ? "" : c10::str("its ", own->first, " is ", own->second, ", not ", other->second);
+  const Description found(resumed), wanted(original);
+  if (found.group_sizes != wanted.group_sizes) return "their parameters are in different groups";
+  if (resumed.is_job() != original.is_job()) return resumed.is_job() ? "it is a job" : "it holds no model";
+  for (const auto& [name, own] : found.fields) {
+    const auto other = wanted.fields.find(name);
+    if (!kChanging.contains(name) && other != wanted.fields.end() && other->second != own)
+      return c10::str("its ", name, " is ", in_words(own), ", not ", in_words(other->second));
+  }
+  return "";
 }
 
 }  // namespace

@@ -46,11 +46,7 @@ class Served {
     return read([&] { return Packing(optimizer_.eval_params()).pack(); });
   }
 
-  // Whether the rule is wrong unless this one server has all the parameters. Format 1 has no such rule.
-  bool sums_over_all() const {
-    const auto method = engine_of(optimizer_.module()).find_method("_sums_over_all");
-    return method && (*method)({}).toBool();
-  }
+  bool sums_over_all() const { return Engine(optimizer_.module()).sums_over_all(); }
 
   c10::IValue forward(std::vector<c10::IValue> args, torch::jit::Kwargs kwargs) {
     TORCH_CHECK(optimizer_.is_job(), "the artifact holds no model; save it with model= to call forward");

@@ -8,7 +8,7 @@
 #include "common/finite.h"
 #include "common/output.h"
 #include "data/random.h"
-#include "embed/engine.h"
+#include "job/description.h"
 #include "job/evaluate.h"
 
 namespace scriptoptim {
@@ -22,9 +22,11 @@ void seed_generator(c10::Device device, uint64_t seed) {
 
 // How many parameters each kernel stepped last time. Format 1 does not count them.
 std::optional<JsonLine> last_step(const Optimizer& job) {
-  const std::optional<KernelCounts> counts = kernel_counts(job.module());
-  if (!counts) return std::nullopt;
-  return JsonLine().add("native", counts->native).add("portable", counts->portable);
+  const Description::Fields fields = Description(job).fields;
+  if (!fields.contains("last_step")) return std::nullopt;
+  const Description::Fields counts = Description::fields_of(fields.at("last_step"));
+  const auto count = [&](const char* kernel) -> int64_t { return std::stoll(counts.at(kernel)); };
+  return JsonLine().add("native", count("native")).add("portable", count("portable"));
 }
 
 }  // namespace

@@ -10,9 +10,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from scriptoptim._optim import checkpoint
 from scriptoptim._optim.base import Optimizer
 from scriptoptim._optim.combined import Combined
+from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim.sync.groups import PROGRESS
 from scriptoptim.distributed._ranks import agreement, groups
 from scriptoptim.distributed._ranks.broadcast import broadcast_coalesced
 
@@ -41,7 +42,8 @@ def sync(opt: Optimizer, src: int = 0, group: dist.ProcessGroup | None = None) -
             outline = [_take_apart([_contents(part) for part in parts], tensors)]
     sizes = [len(entry["params"]) for entry in opt.param_groups]
     counts = [len(part.param_groups) for part in parts]
-    facts = {"the rule": opt._name, "the sizes of the groups": sizes, "the parts' numbers of groups": counts}
+    rule = "+".join(part._spec.name for part in parts)
+    facts = {"the rule": rule, "the sizes of the groups": sizes, "the parts' numbers of groups": counts}
     agreement.compare({"src": src, **facts}, group)
 
     dist.broadcast_object_list(outline, src, group)
@@ -50,29 +52,44 @@ def sync(opt: Optimizer, src: int = 0, group: dist.ProcessGroup | None = None) -
     with agreement.together(group):
         if not sending:
             for part, contents in zip(parts, _put_together(outline[0], tensors, params), strict=True):
-                state_dict, schedule, recipe = contents
-                received.append((part, state_dict, _receive_schedule(part, *schedule), recipe))
+                state_dict, schedule, settings = contents
+                received.append((part, state_dict, _receive_schedule(part, *schedule), settings))
     broadcast_coalesced([*params, *tensors], src, group)
-    for part, state_dict, schedule, recipe in received:
-        part._reconfigure(schedule, recipe, state_dict["param_groups"])
-        part.load_state_dict(state_dict)
+    for part, state_dict, schedule, settings in received:
+        _take_over(part, state_dict, schedule, settings)
+
+
+def _take_over(opt: Optimizer, state_dict: dict[str, Any], schedule: Any, settings: dict[str, Any]) -> None:
+    """A load alone would leave the settings, the schedule and the groups' storage options as they are."""
+    mirror = opt._mirror
+    mirror.configure(settings)
+    is_new = schedule != mirror.groups.schedule
+    for group, saved in zip(opt.param_groups, state_dict["param_groups"], strict=True):
+        group.update({key: None for key in STORAGE if key in group})
+        group.update(
+            {key: value for key, value in saved.items() if key in STORAGE or (is_new and key != "params")}
+        )
+    if is_new:
+        mirror.start_schedule(schedule)
+    opt.load_state_dict(state_dict)
 
 
 def _contents(opt: Optimizer) -> Any:
     state_dict = opt.state_dict()
     # Without a schedule, a state dict leaves out the counts of steps taken and skipped.
-    state_dict["param_groups"][0][checkpoint.PROGRESS] = json.dumps(opt._mirror.engine._get_progress())
-    _, schedule, recipe = opt._settings
+    state_dict["param_groups"][0][PROGRESS] = json.dumps(opt._mirror.editor.get_progress())
+    settings = opt._mirror.settings()
+    schedule = settings.pop("schedule")
     pickled = None
     with contextlib.suppress(Exception):  # It may hold a lambda.
         pickled = pickle.dumps(schedule)
-    return state_dict, (type(schedule).__name__, pickled), recipe
+    return state_dict, (type(schedule).__name__, pickled), settings
 
 
 def _receive_schedule(opt: Optimizer, name: str, pickled: bytes | None) -> Any:
     if pickled is not None:
         return pickle.loads(pickled)
-    own = opt._settings[1]
+    own = opt._mirror.groups.schedule
     if type(own).__name__ != name:
         raise ValueError(
             f"the optimizer must be built with the source's {name}, whose function cannot be sent"

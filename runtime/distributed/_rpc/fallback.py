@@ -8,11 +8,11 @@ import torch
 import torch.distributed.autograd as dist_autograd
 from torch import Tensor, nn
 
-from scriptoptim._optim.options import Group
+from scriptoptim._optim.settings import Settings
+from scriptoptim._optim.values import Group
 from scriptoptim.distributed._rpc.edits import Options, Pickled
 from scriptoptim.distributed._rpc.owner import Owner, compiling, local_groups, locks
-from scriptoptim.scripted.state.store import Recipe
-from scriptoptim.scripted.step.local_step import clip_factor
+from scriptoptim.scripted.control import clip_factor
 from scriptoptim.scripted.tensors import widened
 
 
@@ -31,8 +31,8 @@ class PythonOwner(Owner):
 
     kernel = "python"
 
-    def __init__(self, make: Callable[[list[Group]], Any], groups: list[Group], recipe: Recipe) -> None:
-        self._recipe = recipe
+    def __init__(self, make: Callable[[list[Group]], Any], groups: list[Group], settings: Settings) -> None:
+        self._limit, self._skips = settings["max_grad_norm"], settings["skip_nonfinite"]
         self._pairs: list[tuple[Tensor, Tensor]] = []
         self._held = [bool(group["params"]) for group in groups]
         self._locks = locks(shared=True)
@@ -55,12 +55,12 @@ class PythonOwner(Owner):
         return [param for param, _ in self._pairs]
 
     def options(self) -> Options:
-        return [Pickled().encode(group, group) for group in self._groups()]
+        return [Pickled().encode(group) for group in self._groups()]
 
     def edit(self, edits: Options | None) -> None:
         for group, changes in zip(self._groups(), edits or (), strict=False):
             for name, value in changes.items():
-                Pickled().decode_one(group, name, value)
+                Pickled().decode(group, name, value)
 
     def add_group(self, group: Group) -> None:
         if group["params"]:
@@ -80,16 +80,16 @@ class PythonOwner(Owner):
 
     def measure(self, context_id: int) -> float:
         found = dist_autograd.get_gradients(context_id)
-        if self._recipe.max_grad_norm is None and not self._recipe.skip_nonfinite:
+        if self._limit is None and not self._skips:
             return 0.0
         grads = [found[param] for param in self.params() if param in found]
-        return sum((_sum_of_squares(grad, self._recipe.skip_nonfinite) for grad in grads), 0.0)
+        return sum((_sum_of_squares(grad, self._skips) for grad in grads), 0.0)
 
     def step(self, context_id: int, sum_of_squares: float | None) -> bool:
         total = self.measure(context_id) if sum_of_squares is None else sum_of_squares
-        if self._recipe.skip_nonfinite and math.isnan(total):
+        if self._skips and math.isnan(total):
             return False
-        factor = clip_factor(self._recipe.max_grad_norm, total, 1.0)
+        factor = clip_factor(self._limit, total, 1.0)
         found = dist_autograd.get_gradients(context_id)
         try:
             for param, alias in self._pairs:

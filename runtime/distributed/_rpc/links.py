@@ -10,11 +10,11 @@ import torch
 from torch.distributed import rpc
 
 from scriptoptim._errors import plain
-from scriptoptim._optim.options import Group
+from scriptoptim._optim.settings import Settings
+from scriptoptim._optim.values import Group
 from scriptoptim.distributed._rpc.edits import Options
 from scriptoptim.distributed._rpc.fallback import PythonOwner
 from scriptoptim.distributed._rpc.owner import ScriptedOwner, script_calls
-from scriptoptim.scripted.state.store import Recipe
 
 # An owner's first optimizer may compile a kernel, which a time-out meant for steps does not allow for.
 _BUILD_SECONDS = 600.0
@@ -23,13 +23,13 @@ _NUMBERED = re.compile(r"\b(gradient|parameter) (\d+)")
 
 
 class Plan(NamedTuple):
-    """How each owner builds its optimizer. `recipe` is None for a scripted one, which has its own."""
+    """How each owner builds its optimizer. `settings` is None for a scripted one, which has its own."""
 
     optimizer_class: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     serialized: bool
-    recipe: Recipe | None
+    settings: Settings | None
 
 
 class Failure(NamedTuple):
@@ -64,11 +64,11 @@ def _build(plan: Plan, groups: list[Group]) -> tuple[Any, ...]:
     def make(groups: list[Group]) -> Any:
         return plan.optimizer_class(groups, *plan.args, **plan.kwargs)
 
-    if plan.recipe is None:
+    if plan.settings is None:
         owner: Any = ScriptedOwner(make, groups, plan.serialized)
     else:
-        owner = PythonOwner(make, groups, plan.recipe)
-    endpoint = owner.endpoint() if plan.recipe is None else None
+        owner = PythonOwner(make, groups, plan.settings)
+    endpoint = owner.endpoint() if plan.settings is None else None
     return rpc.RRef(owner), endpoint, owner.kernel, dict(owner.optimizer.defaults), owner.options()
 
 

@@ -13,15 +13,15 @@ import torch.distributed.autograd as dist_autograd
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from scriptoptim._optim import BUILT_IN, Optimizer, checkpoint
-from scriptoptim._optim.arguments import require
+from scriptoptim._optim import BUILT_IN, Optimizer, settings, state_dicts
 from scriptoptim._optim.base import is_observed
-from scriptoptim._optim.hooks import load_with_hooks, save_with_hooks
-from scriptoptim._optim.options import STORAGE, Group, number
+from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim.state_dicts import load_with_hooks, save_with_hooks
+from scriptoptim._optim.sync.groups import PROGRESS
+from scriptoptim._optim.values import Group, number
 from scriptoptim.distributed._rpc import placement
 from scriptoptim.distributed._rpc.edits import Edits, Options, Pickled
 from scriptoptim.distributed._rpc.links import Failure, Link, Plan, ask, build, checked, step_all
-from scriptoptim.scripted.state.store import Recipe
 
 _log = logging.getLogger("scriptoptim")
 
@@ -32,7 +32,7 @@ def _plan(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any], consistency: 
     if not callable(cls):
         raise TypeError(f"optimizer_class must be a class, such as so.Adam, but got a {type(cls).__name__}")
     name = getattr(cls, "__name__", repr(cls))
-    if getattr(cls, "_search", None) or torch.optim.LBFGS in getattr(cls, "__mro__", ()):
+    if torch.optim.LBFGS in getattr(cls, "__mro__", ()):
         raise ValueError(f"{name} needs a closure that evaluates the loss again, so it cannot step remotely")
     if cls is getattr(torch.optim, name, None):
         cls = BUILT_IN.get(name, cls)
@@ -43,19 +43,17 @@ def _plan(cls: Any, args: tuple[Any, ...], kwargs: dict[str, Any], consistency: 
     ours = kwargs.keys() - inspect.signature(cls).parameters.keys()
     if "schedule" in ours and kwargs.pop("schedule") is not None:
         raise TypeError(f"{name} runs in Python and so takes no schedule; use torch.optim.lr_scheduler")
-    limit, skip = (kwargs.pop(key) if key in ours else None for key in ("max_grad_norm", "skip_nonfinite"))
-    if limit is not None:
-        require("max_grad_norm", limit, lambda value: value >= 0, "at least 0")
-        limit = float(limit)
+    chosen = settings.checked({key: kwargs.pop(key) for key in settings.ASSIGNABLE if key in ours})
     _log.warning(
         "scriptoptim: %s has no scripted rule, so its steps run in Python, under a lock and the owner's GIL",
         name,
     )
-    return Plan(cls, args, kwargs, True, Recipe(limit, bool(skip), False))
+    return Plan(cls, args, kwargs, True, chosen)
 
 
 def _check_owners(plan: Plan, links: list[Link]) -> None:
-    if len(links) > 1 and getattr(getattr(plan.optimizer_class, "_rule", None), "_sums_over_all", False):
+    spec = getattr(plan.optimizer_class, "_spec", None)
+    if len(links) > 1 and spec and getattr(spec.rule, "_sums_over_all", False):
         raise ValueError(
             f"{plan.optimizer_class.__name__} takes sums over all its parameters, so one worker must own "
             f"them all, but they are on {' and '.join(link.worker for link in links)}"
@@ -97,7 +95,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 defaults[key] = value
         for group in groups:
             group.update(defaults | group)
-        edits = Edits(Pickled() if plan.recipe else plan.optimizer_class._codec, defaults)  # type: ignore[attr-defined]
+        edits = Edits(Pickled() if plan.settings else plan.optimizer_class._spec.codec, defaults)  # type: ignore[attr-defined]
         edits.restart(groups, replies)
         own = {"_plan": plan, "_links": links, "_edits": edits}
         # torch's constructor takes only tensors. This is its other way to set an optimizer up.
@@ -136,7 +134,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def state(self) -> Mapping[Any, Mapping[str, Any]]:  # type: ignore[override]
         """A read-only copy, by RRef, fetched from the owners. To change it, use `load_state_dict`."""
-        params = dict(enumerate(placement.flat(self.param_groups)))
+        params = dict(enumerate(state_dicts.flat(self.param_groups)))
         state = self._fetch()["state"].items()
         return MappingProxyType({params[key]: MappingProxyType(own) for key, own in state if key in params})
 
@@ -159,7 +157,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         with self._lock:
             edits = self._take_edits()
             # Threads take turns where the owners must see their steps, or their options, in one order.
-            if edits or plan.recipe or plan.kwargs.get("schedule") or (plan.serialized and self._links[1:]):
+            if edits or plan.settings or plan.kwargs.get("schedule") or (plan.serialized and self._links[1:]):
                 stepped, replies = step_all(self._links, context_id, edits)
                 self._agree(edits, replies)
                 return stepped
@@ -167,7 +165,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def report(self, metric: float) -> None:
         """Gives a metric to a `schedule` that needs one."""
-        if self._plan.recipe or self._plan.kwargs.get("schedule") is None:
+        if self._plan.settings or self._plan.kwargs.get("schedule") is None:
             raise RuntimeError("there is no schedule to report a metric to")
         self._ask("report", [(number("metric", metric),)] * len(self._links))
 
@@ -213,14 +211,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _load(self, state_dict: dict[str, Any]) -> None:
         links, edits = self._links, self._take_edits()
-        checkpoint.match(self.param_groups, state_dict["param_groups"])
-        parts = [(placement.split_state(state_dict, link),) for link in links]
+        state_dicts.check_fits(state_dict, self.param_groups)
+        parts = [
+            (state_dicts.cut(state_dict, placement.part(state_dict["param_groups"], link), True),)
+            for link in links
+        ]
         loads = ask(links, "load", edits, parts)
         keep = not any(isinstance(load, Failure) for load in loads)
         settled = ask(links, "settle", None, [(keep,)] * len(links))
         checked(links, loads, "nothing was loaded")
         checked(links, settled)
-        kept = ("params", checkpoint.PROGRESS, *self._storage_keys())
+        kept = ("params", PROGRESS, *self._storage_keys())
         for group, saved in zip(self.param_groups, copy.deepcopy(state_dict["param_groups"]), strict=True):
             group.update({k: v for k, v in saved.items() if k not in kept})
         self._edits.restart(self.param_groups, [options for _, options in loads])
@@ -234,7 +235,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             parts = self._ask("state_dict", [(expand,)] * len(self._links))
             dropped = self._storage_keys() if expand else ()
             groups = [{k: v for k, v in group.items() if k not in dropped} for group in self.param_groups]
-            return placement.join_state(groups, self._links, parts)
+            if PROGRESS in (first := parts[0]["param_groups"][0]):
+                groups[0][PROGRESS] = first[PROGRESS]
+            return state_dicts.join(groups, parts, [link.indices for link in self._links])
 
     def _ask(self, method: str, args: Sequence[tuple[Any, ...]], links: Any = None) -> list[Any]:
         with self._lock:

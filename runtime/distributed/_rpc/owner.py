@@ -14,8 +14,9 @@ from torch.distributed import rpc
 from torch.utils._pytree import tree_map
 
 from scriptoptim._errors import plain_errors
+from scriptoptim._native import kernels
 from scriptoptim._optim.base import Optimizer
-from scriptoptim._optim.options import Group
+from scriptoptim._optim.values import Group
 from scriptoptim.distributed._rpc.edits import Options
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.lock import Lock
@@ -39,7 +40,7 @@ def _mutex(native: bool = False) -> Any:
     jit.script(Lock)
     mutex = jit.script(remote.Mutex())
     if native:
-        torch.ops.scriptoptim.attach_mutex(mutex._c)
+        kernels.attach_mutex(mutex._c)
     return mutex
 
 
@@ -150,9 +151,10 @@ class ScriptedOwner(Owner):
             self.optimizer = make(groups)
             self.kernel = self.optimizer.kernel
             self._engine: Any = self.optimizer.module
+            self._editor = self.optimizer._mirror.editor
             self._locks = locks(serialized, self.kernel == "native")
-            scheduled = self.optimizer._settings[1] is not None
-            self._endpoint = jit.script(remote.Endpoint(self._engine, *self._locks, scheduled))
+            scheduled = self.optimizer._mirror.groups.schedule is not None
+            self._endpoint = jit.script(remote.Endpoint(jit.wrap(self._editor), *self._locks, scheduled))
 
     def endpoint(self) -> Any:
         return rpc.RRef(self._endpoint, remote.Remote)
@@ -161,19 +163,19 @@ class ScriptedOwner(Owner):
         return list(self._engine.params())
 
     def options(self) -> Options:
-        return list(self._engine._get_options()[0])
+        return list(self._editor.get_options()[0])
 
     def edit(self, edits: Options | None) -> None:
         self._endpoint.edit(edits)
 
     def add_group(self, group: Group) -> Any:
         self.optimizer.add_param_group(local_groups([group], self.params())[0])
-        return self.options(), self._engine._get_progress()
+        return self.options(), self._editor.get_progress()
 
     def follow(self, position: Any) -> None:
         options, progress = position
         self.edit(options)
-        self._engine._resume(self._engine._get_tensors()[1], progress)
+        self._editor.resume(progress)
 
     def report(self, metric: float) -> None:
         self._engine.report(metric)

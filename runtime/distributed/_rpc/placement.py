@@ -1,12 +1,12 @@
-"""Cuts parameter groups and state dicts into each owner's part, and puts state dicts together again."""
+"""Finds the owners of the parameters, and cuts the groups into each one's part."""
 
 from typing import Any
 
 from torch import Tensor
 from torch.distributed import rpc
 
-from scriptoptim._optim.checkpoint import PROGRESS
-from scriptoptim._optim.options import Group
+from scriptoptim._optim.state_dicts import flat
+from scriptoptim._optim.values import Group
 from scriptoptim.distributed._rpc.edits import LISTS
 from scriptoptim.distributed._rpc.links import Link
 
@@ -40,10 +40,6 @@ def normalize(group: Group, earlier: list[Group]) -> None:
     group["params"] = params
 
 
-def flat(groups: list[Group]) -> list[Any]:
-    return [param for group in groups for param in group["params"]]
-
-
 def links_for(groups: list[Group]) -> list[Link]:
     """The owners, in the order of their first parameters."""
     indices: dict[str, list[int]] = {}
@@ -64,30 +60,3 @@ def part(groups: list[Group], link: Link) -> list[Group]:
         parts.append(group | lists)
         first += len(group["params"])
     return parts
-
-
-def split_state(state_dict: dict[str, Any], link: Link) -> dict[str, Any]:
-    """State that is no parameter's goes to every owner."""
-    groups = part(state_dict["param_groups"], link)
-    others = set(flat(state_dict["param_groups"])) - set(flat(groups))
-    state = {key: entry for key, entry in state_dict["state"].items() if key not in others}
-    return {**state_dict, "state": state, "param_groups": groups}
-
-
-def join_state(groups: list[Group], links: list[Link], parts: list[dict[str, Any]]) -> dict[str, Any]:
-    state: dict[Any, Any] = {}
-    loose: dict[Any, Any] = {}
-    for link, own in zip(links, parts, strict=True):
-        numbers = dict(zip(flat(own["param_groups"]), link.indices, strict=True))
-        for key, entry in own["state"].items():
-            if key in numbers:
-                state[numbers[key]] = entry
-            else:
-                loose.setdefault(key, entry)
-    packed, first = [], 0
-    for group in groups:
-        packed.append({**group, "params": list(range(first, first + len(group["params"])))})
-        first += len(group["params"])
-    if PROGRESS in parts[0]["param_groups"][0]:
-        packed[0][PROGRESS] = parts[0]["param_groups"][0][PROGRESS]
-    return {**parts[0], "state": dict(sorted(state.items())) | loose, "param_groups": packed}

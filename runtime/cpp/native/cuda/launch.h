@@ -49,6 +49,7 @@ struct Update {
   Coefficients coefficients;
   const Coefficients* prepared;  // If set, it replaces them, with one for each parameter.
   const Verdict* verdict;        // Or null.
+  Index first_position;          // `Store`'s.
   Runs runs;
 };
 
@@ -75,7 +76,8 @@ struct Judge {
   double limit;  // Negative for none.
   bool skip_nonfinite;
   double grad_scale;
-  const float* scale;  // GradScaler's two, or null.
+  const char* scale;  // What the gradients are divided by, and GradScaler's verdict. Or null.
+  Format scale_format;
   const float* found_inf;
   Verdict* verdict;
   Tally* tally;  // Or null.
@@ -101,7 +103,8 @@ struct Start {
 // Where a tensor lies, besides its pointers.
 struct Site {
   Extents extents;
-  Index position;     // The parameter's index.
+  Index index;  // The parameter's, and `Store`'s first_position.
+  Index first_position;
   Index code_width;   // Of the rows that a block of codes does not leave.
   const Index* rows;  // As in Rows, or null.
   Index row_count;

@@ -46,13 +46,15 @@ extern "C" __global__ void __launch_bounds__(kThreads) so_square(SCRIPTOPTIM_ARG
   if (threadIdx.x == 0) in.partials[blockIdx.x] = total;
 }
 
-// One block. The factor is `clip_factor`'s, in scripted/step/local_step.py.
+// One block. The factor is `clip_factor`'s, in scripted/control.py.
 extern "C" __global__ void __launch_bounds__(kThreads) so_judge(SCRIPTOPTIM_ARGUMENT Judge in) {
   double sum = 0;
   for (Index i = threadIdx.x; i < in.count; i += kThreads) sum += in.partials[i];
   sum = block_fold(Fold::kSum, sum);
   if (threadIdx.x != 0) return;
-  const double scale = in.scale ? *in.scale : in.grad_scale;
+  const double scale = !in.scale                            ? in.grad_scale
+                       : in.scale_format == Format::kDouble ? *reinterpret_cast<const double*>(in.scale)
+                                                            : *reinterpret_cast<const float*>(in.scale);
   const double shrink = in.limit < 0 ? 1 : in.limit / (sqrt(sum) / scale + 1e-6);
   // A step that GradScaler withholds is not counted, as when the host reads its flag.
   const bool withheld = in.found_inf && *in.found_inf != 0,

@@ -27,7 +27,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) so_prepare(SCRIPTOPTIM_AR
   const int position = blockIdx.x * kThreads + threadIdx.x;
   if (position >= in.count || (in.start.verdict && in.start.verdict->skip)) return;
   Record& record = in.records[in.indices[position]];
-  prepare<SCRIPTOPTIM_FORM>(in.start, record.site.position, in.advances, record.facts, record.coefficients);
+  prepare<SCRIPTOPTIM_FORM>(in.start, record.site.index, in.advances, record.facts, record.coefficients);
 }
 
 // What a block knows of its tensor in one pass.
@@ -42,7 +42,7 @@ struct Visit {
     if (!SCRIPTOPTIM_SPARSE || !kStreams) site.rows = nullptr;
     const Index count = extents.count(Part::kAxes);
     grid = {count, site.width(count, true, kHasCodes), site.rows, memory.unpack(record.pointers)};
-    memory.position = site.position;
+    memory.position = site.first_position + site.index;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) lengths.of[axis] = Part::kAxes >> axis & 1 ? extents.of[axis] : 1;
     find_inputs();

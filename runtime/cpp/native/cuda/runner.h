@@ -17,11 +17,12 @@ struct Request {
   std::optional<double> max_grad_norm;
   bool skip_nonfinite = false;
   double grad_scale = 1;
+  at::Tensor scale;  // If defined, it replaces that.
   // Only then may it be skipped or captured, and the tensors below be defined.
   bool counts_on_device = false;
   bool tallied = false;
   std::vector<at::Tensor> rates;  // For each group.
-  at::Tensor scale, found_inf;
+  at::Tensor found_inf;
 };
 
 class Runner {
@@ -56,6 +57,7 @@ class Runner {
       Launcher<Update> launcher(queue, tasks.front().module->update);
       launcher.launch.prepared = prepared;
       launcher.launch.verdict = verdict;
+      launcher.launch.first_position = proof_.store.first_position;
       const Batch* current = nullptr;
       for (const Task& task : tasks) {
         const Item& item = proof_.items[task.index];
@@ -89,20 +91,20 @@ class Runner {
     };
     if (plan.tasks.size() != count || !std::all_of(plan.tasks.begin(), plan.tasks.end(), fits)) return false;
     const c10::Device device = proof_.param(first.index).device();
+    const auto readable = [&](const at::Tensor& number, bool may_be_double) {
+      if (!number.defined()) return true;
+      const bool typed =
+          number.scalar_type() == c10::kFloat || (may_be_double && number.scalar_type() == c10::kDouble);
+      return typed && number.numel() == 1 && number.device() == device &&
+             plain_data(*number.unsafeGetTensorImpl(), false);
+    };
+    if (!readable(request.scale, true) || !readable(request.found_inf, false)) return false;
     if (request.counts_on_device) {
       if (kernel_.reach == Reach::kBatch) return false;  // Its batches follow from the counts.
-      const auto readable = [&](const at::Tensor& number, bool may_be_double) {
-        if (!number.defined()) return true;
-        const bool typed =
-            number.scalar_type() == c10::kFloat || (may_be_double && number.scalar_type() == c10::kDouble);
-        return typed && number.numel() == 1 && number.device() == device &&
-               plain_data(*number.unsafeGetTensorImpl(), false);
-      };
       const at::Tensor& table = proof_.store.scalars;
       if (table.device() != device || table.size(1) > kMaxScalars ||
           count_names(kernel_.options) > kMaxOptions)
         return false;
-      if (!readable(request.scale, false) || !readable(request.found_inf, false)) return false;
       for (const at::Tensor& rate : request.rates) {
         if (!readable(rate, true)) return false;
       }
@@ -138,7 +140,8 @@ class Runner {
                       request.max_grad_norm.value_or(-1),
                       request.skip_nonfinite,
                       request.grad_scale,
-                      address<float>(request.scale),
+                      address<char>(request.scale),
+                      request.scale.defined() ? format_of(request.scale.scalar_type()) : Format::kAbsent,
                       address<float>(request.found_inf),
                       verdict,
                       request.tallied ? &ledger->tally : nullptr};

@@ -102,7 +102,13 @@ class Staged {
     const Index row_count = item.sparse ? task.rows.numel() : 0;
     const auto* rows = item.sparse ? static_cast<const Index*>(task.rows.const_data_ptr()) : nullptr;
     const Extents extents = proof_.extents(task.index, row_count);
-    return {extents, Index(task.index), code_width(item.streams, item.count), rows, row_count, nullptr};
+    return {extents,
+            Index(task.index),
+            proof_.store.first_position,
+            code_width(item.streams, item.count),
+            rows,
+            row_count,
+            nullptr};
   }
 
   bool has_codes(const Task& task, const Pass& pass) const {

@@ -140,8 +140,8 @@ inline void run_trial(const Proof& proof, std::size_t index, const Variant& vari
   const bool alone = variant.formats == 0 || (form.late_scalars && !sums);
   Request request{.max_grad_norm = std::numeric_limits<double>::infinity(),
                   .grad_scale = 2,
-                  .rates = {at::Tensor()},
                   .scale = {},
+                  .rates = {at::Tensor()},
                   .found_inf = {}};
   request.counts_on_device =
       alone && kernel.reach != Reach::kBatch && count_names(kernel.options) <= kMaxOptions;

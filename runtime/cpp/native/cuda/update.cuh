@@ -33,11 +33,12 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) so_update(SCRIPTOPTIM_
   if (in.verdict && in.verdict->skip) return;
   const Word* run = find_run(in.runs, 2 + kCoded + kPointers);
   Memory memory;
-  memory.position = run[0] >> 32;
+  const unsigned index = run[0] >> 32;
+  memory.position = in.first_position + index;
   const Grid grid{Index(run[1]), Index(run[1 + kCoded]), nullptr, memory.unpack(run + 2 + kCoded)};
   // Before sm_70, choosing between pointers to the two would copy all of `in` to each thread's stack.
   Constants<Part> constants(in.coefficients, in.verdict);
-  if (in.prepared) constants = Constants<Part>(in.prepared[memory.position], in.verdict);
+  if (in.prepared) constants = Constants<Part>(in.prepared[index], in.verdict);
   Stepping stepping{memory, constants};
   for_units<Part, kWidth, kTogether, kChunk>(memory, grid, blockIdx.x - unsigned(run[0]), stepping);
 }

@@ -1,0 +1,1 @@
+"""The built-in optimizers: each is a signature and a `Spec`."""

@@ -1,0 +1,202 @@
+"""Steps the engine of one optimizer, or of a combination's parts, from Python."""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from scriptoptim._errors import plain, plain_errors
+from scriptoptim._optim import capture, settings
+from scriptoptim._optim.engines import stepper_over
+from scriptoptim._optim.sync.aliases import DIRECT, has_shards
+from scriptoptim._optim.sync.interrupts import to_the_end
+from scriptoptim._optim.sync.mirror import Mirror
+from scriptoptim._optim.sync.view import Listing
+from scriptoptim._optim.values import identical
+from scriptoptim.scripted import jit
+
+Grads = Sequence[Tensor | None]
+
+_GRAD = operator.attrgetter("grad")
+
+
+def _listed(grads: Grads) -> list[Tensor | None]:
+    if isinstance(grads, Tensor | dict):
+        raise TypeError(f"grads is a {type(grads).__name__}, but must be a list with one entry per parameter")
+    return list(grads)
+
+
+def _check_types(grads: list[Any]) -> None:
+    for index, grad in enumerate(grads):
+        if grad is not None and not isinstance(grad, Tensor):
+            raise TypeError(
+                f"gradient {index} is a {type(grad).__name__}, but must be a tensor or None"
+            ) from None
+
+
+class Driver:
+    """`on_new_params` may edit the state, or refuse them."""
+
+    def __init__(self, mirrors: list[Mirror], on_new_params: Callable[[], None] | None = None) -> None:
+        self.mirrors, self.on_new_params = mirrors, on_new_params
+        self.hub = mirrors[0].hub
+        self.join()
+        self.stepper = mirrors[0].editor if len(mirrors) == 1 else stepper_over([m.editor for m in mirrors])
+        self.engine, self._step_engine = self.stepper.engine, self.stepper.step
+        self._module: jit.ScriptModule | None = None
+        # What user code has set `_step_supports_amp_scaling` to, and whether `ReduceLROnPlateau` has been
+        # built on it.
+        self.unscales: bool | None = None
+        self.has_plateau_scheduler = False
+        # What follows from the mirrors' listings, as they were last seen.
+        self._listings = [Listing([], [], [], 0, DIRECT)] * len(mirrors)
+        self.params: list[Tensor] = []
+        self._sharded_step: Any = None
+        self._gathers = False
+
+    def join(self) -> None:
+        """A part shares the hub of the combination that it was last stepped in."""
+        for mirror in self.mirrors:
+            if mirror.hub is not self.hub:
+                mirror.join(self.hub)
+
+    def push(self, unread: Sequence[Any] = ()) -> None:
+        known = True
+        for place, mirror in enumerate(self.mirrors):
+            mirror.push(True, unread[place] if unread else ())
+            known = known and mirror.states.view.listing is self._listings[place]
+        if not known:
+            self._follow_params()
+
+    def _follow_params(self) -> None:
+        listings = [mirror.states.view.listing for mirror in self.mirrors]
+        if self.on_new_params and not all(
+            identical(a.params, b.params) for a, b in zip(listings, self._listings, strict=True)
+        ):
+            self.on_new_params()
+            for mirror in self.mirrors:
+                mirror.push()
+            listings = [mirror.states.view.listing for mirror in self.mirrors]
+            self.stepper.number_parameters()
+        params = [param for listing in listings for param in listing.params]
+        self._sharded_step = None
+        if any(listing.aliases is not DIRECT for listing in listings) and has_shards(params):
+            from scriptoptim._optim.sync.shards import ShardedStep
+
+            self._sharded_step = ShardedStep(self.engine, params)
+        # Only the native library can read `.grad`, and an alias has none.
+        self._gathers = all(m.native for m in self.mirrors) and all(
+            each.aliases is DIRECT for each in listings
+        )
+        self.params, self._listings = params, listings
+
+    def pull(self) -> None:
+        for mirror in self.mirrors:
+            mirror.pull()
+
+    def sync(self) -> None:
+        with self.mirrors[0].hub.lock, plain_errors():
+            self.push()
+            self.pull()
+
+    def _rebuild(self, to_hand_out: bool = False, unread: Sequence[Any] = ()) -> None:
+        for place, mirror in enumerate(self.mirrors):
+            mirror.rebuild(unread[place] if unread else (), to_hand_out)
+        self._follow_params()
+
+    def hand_out(self) -> jit.ScriptModule:
+        with self.mirrors[0].hub.lock, plain_errors():
+            self.push()
+            self._rebuild(to_hand_out=True)
+            self.stepper.settle()
+            self.mirrors[0].hub.handed_out = True
+            return self.module()
+
+    def module(self) -> jit.ScriptModule:
+        if self._module is None:
+            self._module = jit.wrap(self.engine)
+        return self._module
+
+    def assign(self, name: str, value: Any) -> None:
+        """`opt.name = value`, for one of the settings."""
+        with self.mirrors[0].hub.lock:
+            for mirror in self.mirrors:
+                chosen = mirror.settings()
+                if name not in settings.ASSIGNABLE and value != chosen[name]:
+                    raise AttributeError(
+                        f"{name} is fixed when an optimizer is built: build another, and load_state_dict"
+                    )
+                chosen = settings.checked(chosen | {name: value})
+                for group in mirror.groups.live:
+                    settings.check_group(group, chosen)
+            mirror.configure(chosen)
+
+    def step(self, grads: Grads | None, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        """The last two are `GradScaler`'s."""
+        given = None if grads is None else _listed(grads)
+        with self.mirrors[0].hub.lock:
+            try:
+                if torch.cuda._initialized and (counted := capture.plan(self.mirrors, found_inf)):
+                    self._step_counted(given, counted, grad_scale, found_inf)
+                else:
+                    self.push()
+                    if not (found_inf is not None and found_inf) and not self._step_if_idle(given):
+                        self._step(given, 1.0 if grad_scale is None else float(grad_scale))
+                self.pull()
+            except BaseException as error:
+                to_the_end(self.pull)  # The engine may have stepped.
+                if isinstance(error, jit.Error):
+                    raise plain(error) from None
+                if isinstance(error, RuntimeError):
+                    _check_types(given or [])
+                raise
+
+    def _gradients(self, given: list[Tensor | None] | None) -> list[Tensor | None] | None:
+        return list(map(_GRAD, self.params)) if given is None and not self._gathers else given
+
+    def _step(self, given: list[Tensor | None] | None, grad_scale: float) -> None:
+        if self._sharded_step is not None:
+            if self.stepper.has_moved():
+                self._rebuild()
+            self._sharded_step(self._gradients(given), grad_scale)
+        elif not self._step_engine(self._gradients(given), grad_scale):
+            self._rebuild()
+            self._step_engine(self._gradients(given), grad_scale)
+
+    def _step_counted(
+        self,
+        given: list[Tensor | None] | None,
+        plan: capture.Plan,
+        grad_scale: Tensor | None,
+        found_inf: Tensor | None,
+    ) -> None:
+        if plan.capturing:
+            capture.check(self.mirrors)
+        self.push(plan.unread)
+        if self.stepper.has_moved():
+            self._rebuild(unread=plan.unread)
+        if not self._step_if_idle(given):
+            self.stepper.counted_step(
+                self._gradients(given), plan.rates, grad_scale, found_inf, plan.capturing
+            )
+
+    def _step_if_idle(self, given: list[Tensor | None] | None) -> bool:
+        """torch.distributed.checkpoint makes state by a step with zero rates and gradients, and then puts the
+        rates back. A schedule must not count that step."""
+        zeroed = False
+        for mirror in self.mirrors:
+            zeroed, mirror.groups.zeroed = zeroed or mirror.groups.zeroed, False
+        if not zeroed or given is not None:
+            return False
+        if any(seen.options.get("lr") for mirror in self.mirrors for seen in mirror.groups.seen):
+            return False
+        if any(grad is not None and grad.any() for grad in map(_GRAD, self.params)):
+            return False
+        before = [(m.editor, m.editor.get_options()[0], m.editor.get_progress()) for m in self.mirrors]
+        self._step(None, 1.0)
+        for editor, options, progress in before:
+            editor.resume(progress)
+            editor.change_options(dict(enumerate(options)))
+        return True

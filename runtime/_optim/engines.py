@@ -1,0 +1,104 @@
+"""Builds the scripted engine for a rule."""
+
+import copy
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from scriptoptim._facts import Source, sources_of
+from scriptoptim._native.errors import InvalidRule
+from scriptoptim._native.flow import picks_tensors
+from scriptoptim._native.forms import required_state
+from scriptoptim._native.graphs import update_graph
+from scriptoptim._native.lost_writes import check_writes
+from scriptoptim._native.reach import reach_of
+from scriptoptim._optim import settings
+from scriptoptim._optim.spec import Spec
+from scriptoptim.scripted import jit
+from scriptoptim.scripted.batch import Traits
+from scriptoptim.scripted.control import Control
+from scriptoptim.scripted.editor import Editor, Stepper
+from scriptoptim.scripted.engine import Engine, Shared
+from scriptoptim.scripted.lock import Lock
+from scriptoptim.scripted.part import Part, PartModule, RuleGraph
+from scriptoptim.scripted.state.store import Store
+from scriptoptim.scripted.step.gpu_step import Gpu
+
+_script_once = functools.cache(jit.script)
+
+
+def _instance(cls: type | None) -> Any:
+    if cls is None:
+        return None
+    _script_once(cls)
+    return cls()
+
+
+@functools.cache
+def traits_of(rule: type, name: str) -> Traits:
+    """What the rule declares as class attributes, and the reach of its graph."""
+    module, matrices_only = jit.script(RuleGraph(_instance(rule))), getattr(rule, "_matrices_only", False)
+    try:
+        check_writes(rule, update_graph(module))
+        # Such a rule stacks tensors only to save calls, which its graph does not show.
+        reach = "tensor" if matrices_only else reach_of(module)
+    except InvalidRule as error:
+        raise ValueError(f"the rule {name} is not valid: {error}") from None
+    scalars = {"step": 0.0, **getattr(rule, "scalars", {})}
+    return Traits(
+        name=name,
+        reach=reach,
+        takes_dense=getattr(rule, "_dense", True),
+        takes_sparse=getattr(rule, "sparse", False),
+        takes_complex=getattr(rule, "_complex", reach == "element"),
+        matrices_only=matrices_only,
+        scalar_names=list(scalars),
+        scalar_starts=[float(start) for start in scalars.values()],
+        counts_every_step=getattr(rule, "_counts_every_step", False),
+        sums_over_all=getattr(rule, "_sums_over_all", False),
+        weights=list(getattr(rule, "weights", ())),
+        never_negative=list(getattr(rule, "never_negative", ())),
+        cancelling=list(getattr(rule, "_cancelling", ())),
+        picks_tensors=picks_tensors(update_graph(module)),
+        required=required_state(module),
+    )
+
+
+class Template(NamedTuple):
+    """An editor with no parameters or groups, which is only ever copied, and what holds for all its
+    copies."""
+
+    editor: jit.ScriptModule
+    part: Source
+    traits: Traits
+
+
+@functools.cache
+def template_of(spec: Spec) -> Template:
+    for cls in (Control, Gpu, Lock, Part):
+        _script_once(cls)
+    traits, numbers = traits_of(spec.rule, spec.name), settings.encode({})
+    common = {name: numbers.pop(name) for name in settings.ASSIGNABLE}
+    with torch.device("cpu"), torch.inference_mode(False):  # For the engine's own tensors.
+        store, rule = Store(traits, spec.all_ranges, numbers, list(settings.STORAGE)), _instance(spec.rule)
+        adapting, averaging = (
+            rule if hasattr(rule, name) else None for name in ("_advance_groups", "_moved_weights")
+        )
+        part = Part(store, rule, _instance(spec.fused), _instance(spec.search), adapting, averaging, None)
+        editor = jit.script(Editor(Engine(Shared(Control(common, list(settings.FLAGS))), [PartModule(part)])))
+    return Template(editor, sources_of(editor)[0], traits)
+
+
+def new_editor(spec: Spec) -> Any:
+    """A copy, since scripting a module reads all its source again.
+
+    It is torch's bare module, with no `nn.Module` around it.
+    """
+    return copy.deepcopy(template_of(spec).editor._c)
+
+
+def stepper_over(editors: list[Any]) -> Any:
+    """With an engine that has the editors' very parts, and what the first one's shares."""
+    parts = [jit.wrap(getattr(editor.engine.parts, "0")) for editor in editors]
+    return jit.script(Stepper(Engine(jit.wrap(editors[0].engine.shared), parts)))._c

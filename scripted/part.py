@@ -1,0 +1,183 @@
+"""One rule with its parameters. A plain optimizer's engine has one part, and a combination's has several."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.jit import export
+from scriptoptim.scripted.portable.plan import Work
+from scriptoptim.scripted.protocols import Adapting, Averaging, Fused, OnDevice, Rule, Schedule, Search
+from scriptoptim.scripted.state.store import Store
+from scriptoptim.scripted.step.counting import count_idle
+from scriptoptim.scripted.step.kernels import Kernels
+
+
+class Share(NamedTuple):
+    """A part's gradients, once they have been checked. The other lists hold parameters' indices."""
+
+    grads: list[Tensor | None]
+    # No kernel has vouched for their gradients.
+    doubtful: list[int]
+    lacking_state: list[int]
+    sparse: list[int]
+
+
+def _waited_for(factor: float, divisor: Tensor | None) -> float:
+    return factor if divisor is None else factor / float(divisor)
+
+
+class Part:
+    """Its methods are the stages of a step, and are called under the engine's lock.
+
+    `adapting` and `averaging` are `rule` again, if it has their methods.
+    """
+
+    def __init__(
+        self,
+        store: Store,
+        rule: Rule,
+        fused: Fused | None,
+        search: Search | None,
+        adapting: Adapting | None,
+        averaging: Averaging | None,
+        schedule: Schedule | None,
+    ) -> None:
+        self.store = store
+        self.rule = rule
+        self.fused = fused
+        self.search = search
+        self.adapting = adapting
+        self.averaging = averaging
+        self.schedule = schedule
+        self.kernels = Kernels()
+
+    def check(self, grads: list[Tensor | None], for_norm: bool, may_capture: bool) -> Share:
+        """Raises on invalid input."""
+        store, kernels = self.store, self.kernels
+        if not (store.scalars.is_cpu or kernels.counts_on_gpu):  # Loading onto a device moves every tensor.
+            store.scalars = store.scalars.cpu()
+            store.revision += 1
+        native = kernels.native
+        doubtful = (
+            kernels.portable.screen(store, grads)
+            if native is None
+            else native.screen(store, grads, may_capture)
+        )
+        if len(doubtful) == 0:
+            return Share(grads, doubtful, doubtful, doubtful)
+        grads, lacking, sparse = kernels.checks.check(
+            store, self.rule, kernels.schemas, grads, doubtful, for_norm
+        )
+        return Share(grads, doubtful, lacking, sparse)
+
+    def make_state(self, indices: list[int]) -> None:
+        if len(indices) > 0:
+            self.kernels.checks.complete(self.store, self.rule, self.kernels.schemas, indices)
+
+    def each_once(self, grads: list[Tensor | None]) -> list[Tensor | None]:
+        """In a norm a parameter counts once, however often it is listed."""
+        if len(self.store.repeats) > 0:
+            grads = grads.copy()
+            for index in self.store.repeats:
+                grads[index] = None
+        return grads
+
+    def sum_of_squares(self, grads: list[Tensor | None], nan_unless_finite: bool) -> float:
+        grads, native, total = self.each_once(grads), self.kernels.native, 0.0
+        if native is None:
+            rest = list(range(len(grads)))
+        else:
+            total, rest = native.sum_of_squares(grads)
+        if len(rest) > 0:
+            for norm in self.kernels.portable.norms(grads, rest):
+                total += float(norm) ** 2
+        # Finite gradients can overflow it too.
+        if nan_unless_finite and math.isinf(total) and not self.kernels.checks.all_finite(grads):
+            total = math.nan
+        return total
+
+    def adapt(self, adapting: Adapting, grads: list[Tensor | None], factor: float) -> None:
+        store, native = self.store, self.kernels.native
+        totals: list[float] = []
+        adapting._advance_groups(totals.copy(), store.options)
+        store.options_revision += 1
+        if store.traits.sums_over_all:
+            if native is None:
+                rest = list(range(len(grads)))
+            else:
+                totals, rest = native.totals(store, grads, factor)
+            adapting._advance_groups(
+                self.kernels.portable.totals(store, adapting, grads, rest, factor, totals), store.options
+            )
+            store.options_revision += 1
+
+    def apply(self, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool) -> None:
+        """Steps on the gradients times `factor`, or over `divisor`, which is on a GPU.
+
+        The native kernel takes what it can prove safe, and the portable one the rest.
+        """
+        store, native, adapting = self.store, self.kernels.native, self.adapting
+        if adapting is not None:  # Sums over all groups wait for a GPU anyway.
+            self.adapt(
+                adapting, share.grads, _waited_for(factor, divisor if store.traits.sums_over_all else None)
+            )
+        natively, portably, rest, overlapping = -1, 0, share.doubtful, share.doubtful[:0]
+        if native is not None:
+            if divisor is not None:
+                no_rates: list[Tensor | None] = []
+                given, rest = OnDevice(no_rates, divisor, None), rest[:0]
+                natively = native.step_on_gpu(
+                    store, share.grads, None, False, 1.0, bump_versions, given, False
+                )
+            if natively < 0:
+                natively, rest = native.apply(store, share.grads, _waited_for(factor, divisor), bump_versions)
+            if len(rest) > 0:
+                overlapping = native.overlapping()
+        if native is None or len(rest) > 0:
+            work = Work(share.grads, rest, share.sparse, overlapping, native is None)
+            portably = self.kernels.portable.apply(
+                store, self.rule, self.fused, work, factor, divisor, bump_versions
+            )
+        self.note_stepped(share.grads, max(natively, 0), portably)
+
+    def note_stepped(self, grads: list[Tensor | None], natively: int, portably: int) -> None:
+        self.kernels.last_step = (natively, portably)
+        if self.store.traits.counts_every_step and natively + portably < len(grads):
+            count_idle(self.store, grads)
+
+    def advance_schedule(self) -> None:
+        schedule = self.schedule
+        if schedule is not None:
+            zeros = self.store.zero_options()
+            schedule.advance(self.store.options)
+            self.store.options_changed(zeros)
+
+
+class RuleGraph(nn.Module):
+    """Holds a rule by its own type and not by the interface, so that its graph can be inlined."""
+
+    def __init__(self, rule: Rule) -> None:
+        super().__init__()
+        self.concrete_rule = rule
+
+    @export
+    def _init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
+        """Tells the generator the shapes of the state."""
+        return self.concrete_rule.init(param, options)
+
+    @export
+    def _update(self, batch: Batch, options: dict[str, float]) -> None:
+        """Never called: this graph is what a native kernel is generated from and keyed by."""
+        if hasattr(self.concrete_rule, "_measure_all"):
+            batch.totals = self.concrete_rule._measure_all(batch, options)
+        self.concrete_rule.update(batch, options)
+
+
+class PartModule(RuleGraph):
+    """A part as hosts see it. Unlike a script class, a module can be handed from Python to another engine."""
+
+    def __init__(self, part: Part) -> None:
+        super().__init__(part.rule)
+        self.part = part

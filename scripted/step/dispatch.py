@@ -1,0 +1,35 @@
+"""Chooses the way of a step."""
+
+from torch import Tensor
+
+from scriptoptim.scripted.control import Control
+from scriptoptim.scripted.part import Part
+from scriptoptim.scripted.step.gpu_step import Gpu
+from scriptoptim.scripted.step.local_step import check, local_step
+
+
+def step(
+    control: Control,
+    parts: list[Part],
+    gpu: Gpu,
+    grads: list[Tensor | None],
+    sum_of_squares: float | None,
+    grad_scale: float,
+    bump_versions: bool,
+) -> bool:
+    """False if it was skipped.
+
+    `sum_of_squares` replaces the measuring, where other engines have a share in it.
+    """
+    shares, stepped = check(control, parts, grads, False), True
+    only_clips = (
+        sum_of_squares is None and control.max_grad_norm() is not None and not control.skips_nonfinite()
+    )
+    if only_clips and any([param.is_cuda for param in parts[0].store.params[:1]]):
+        gpu.is_used = True
+        gpu.steps.clipped_step(control, parts, shares, grad_scale, bump_versions)
+    else:
+        stepped = local_step(control, parts, shares, sum_of_squares, grad_scale, bump_versions)
+        if gpu.is_used:
+            gpu.steps.note_cpu_step(control)
+    return stepped
