@@ -19,6 +19,10 @@ class LastNorm:
         self.value = -1.0
 
 
+def _limit(settings: dict[str, float]) -> float | None:
+    return None if math.isnan(settings["max_grad_norm"]) else settings["max_grad_norm"]
+
+
 class Control:
     """`settings` are the options that hold for all parts together. NaN stands for None.
 
@@ -31,16 +35,16 @@ class Control:
         self.steps = 0
         self.skipped = 0
         self.norm = LastNorm()
+        # What every step asks, which is slower to look up.
+        self.max_grad_norm = _limit(settings)
+        self.skips_nonfinite = settings["skip_nonfinite"] != 0.0
+        self.needs_norm = self.skips_nonfinite or self.max_grad_norm is not None
 
-    def max_grad_norm(self) -> float | None:
-        limit = self.settings["max_grad_norm"]
-        return None if math.isnan(limit) else limit
-
-    def skips_nonfinite(self) -> bool:
-        return self.settings["skip_nonfinite"] != 0.0
-
-    def needs_norm(self) -> bool:
-        return self.max_grad_norm() is not None or self.skips_nonfinite()
+    def set(self, name: str, value: float) -> None:
+        self.settings[name] = value
+        self.max_grad_norm = _limit(self.settings)
+        self.skips_nonfinite = self.settings["skip_nonfinite"] != 0.0
+        self.needs_norm = self.skips_nonfinite or self.max_grad_norm is not None
 
 
 def clip_factor(limit: float | None, sum_of_squares: float, grad_scale: float) -> float:

@@ -54,22 +54,30 @@ class Stepper(nn.Module):
         return _revision(self.engine._parts())
 
     @export
-    def step(self, grads: list[Tensor | None] | None, grad_scale: float) -> bool:
-        """With no `grads`, on `.grad`. False, having done nothing, if `has_moved`."""
-        shared, parts, moved = self.engine.shared, self.engine._parts(), False
-        with shared.lock:
-            moved = _has_moved(parts)
-            if not moved:
-                dispatch.step(
-                    shared.control,
-                    parts,
-                    shared.gpu,
-                    _gathered(parts) if grads is None else grads,
-                    None,
-                    grad_scale,
-                    True,
-                )
-        return not moved
+    def step_unlocked(self, grads: list[Tensor | None] | None, grad_scale: float) -> int:
+        """For an engine that only Python has, under a lock of its own. Ours is a tenth of a small step.
+
+        With no `grads`, on `.grad`. Returns `revision` or, having done nothing, -1 if `has_moved`.
+        """
+        shared, parts, revision = self.engine.shared, self.engine._parts(), -1
+        if not _has_moved(parts):
+            dispatch.step(
+                shared.control,
+                parts,
+                shared.gpu,
+                _gathered(parts) if grads is None else grads,
+                None,
+                grad_scale,
+                True,
+            )
+            revision = _revision(parts)
+        return revision
+
+    @export
+    def step(self, grads: list[Tensor | None] | None, grad_scale: float) -> int:
+        with self.engine.shared.lock:
+            revision = self.step_unlocked(grads, grad_scale)
+        return revision
 
     @export
     def has_moved(self) -> bool:
@@ -134,7 +142,7 @@ class Editor(Stepper):
         with self.engine.shared.lock:
             for name, value in settings.items():
                 if name in control.settings:
-                    control.settings[name] = value
+                    control.set(name, value)
                 elif part.store.settings[name] != value:  # It may change the state's entries.
                     part.store.settings[name] = value
                     part.store.forget_layouts()
@@ -147,14 +155,16 @@ class Editor(Stepper):
             self._part().schedule = schedule
 
     @export
-    def add_group(self, index: int, options: dict[str, float]) -> None:
-        """Makes it the last group. A schedule sets its first rate."""
+    def add_groups(self, first: int, groups: list[dict[str, float]]) -> None:
+        """They replace any from number `first` on. A schedule sets their first rates."""
         store, schedule = self._part().store, self._part().schedule
         with self.engine.shared.lock:
-            groups = store.options[:index] + [options]
-            if schedule is not None:
-                schedule.add_group(groups)
-            store.options = groups
+            options = store.options[:first]
+            for group in groups:
+                options.append(group)
+                if schedule is not None:
+                    schedule.add_group(options)
+            store.options = options
             store.options_revision += 1
 
     @export
@@ -232,8 +242,7 @@ class Editor(Stepper):
 
         Raises now what the first step would for one of them.
         """
-        for index, group in enumerate(options):
-            self.add_group(index, group)
+        self.add_groups(0, options)
         store, places, count = self._part().store, list(range(len(params))), len(params)
         shards: dict[int, bool] = {}
         edits: dict[int, dict[str, Tensor]] = {}

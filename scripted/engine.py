@@ -76,10 +76,11 @@ class Engine(nn.Module):
         self.parts = nn.ModuleList(parts)
 
     def _parts(self) -> list[Part]:
-        parts: list[Part] = []
-        for module in self.parts:
-            parts.append(module.part)
-        return parts
+        if (
+            len(self.parts) == 1
+        ):  # The compiler then does away with the loops over them, unless the list may be written.
+            return [self.parts[0].part]
+        return [module.part for module in self.parts]
 
     def _settle(self) -> None:
         if self.shared.gpu.is_used:
@@ -217,7 +218,8 @@ class Engine(nn.Module):
         """Checks the gradients and returns this engine's share of the sum of squares that `_step` takes."""
         control, parts = self.shared.control, self._parts()
         with self.shared.lock:
-            total = measure(control, parts, check(control, parts, grads, False))
+            shares = check(control, parts, grads, False)
+            total = measure(control, parts, shares) if control.needs_norm else 0.0
         return total
 
     @export
@@ -228,7 +230,7 @@ class Engine(nn.Module):
 
     @export
     def _needs_norm(self) -> bool:
-        return self.shared.control.needs_norm()
+        return self.shared.control.needs_norm
 
     @export
     def _searches(self) -> bool:

@@ -6,9 +6,19 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.jit import export
+from scriptoptim.scripted.control import Control
+from scriptoptim.scripted.jit import export, interface
 from scriptoptim.scripted.portable.plan import Work
-from scriptoptim.scripted.protocols import Adapting, Averaging, Fused, OnDevice, Rule, Schedule, Search
+from scriptoptim.scripted.protocols import (
+    Adapting,
+    Averaging,
+    Fused,
+    OnDevice,
+    Protocol,
+    Rule,
+    Schedule,
+    Search,
+)
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.step.counting import count_idle
 from scriptoptim.scripted.step.kernels import Kernels
@@ -26,6 +36,29 @@ class Share(NamedTuple):
 
 def _waited_for(factor: float, divisor: Tensor | None) -> float:
     return factor if divisor is None else factor / float(divisor)
+
+
+@interface
+class OptionalStages(Protocol):
+    """The methods of `Part` that only some steps call.
+
+    Inlined, they would double the time of a small step.
+    """
+
+    def try_groups(self) -> None:
+        pass
+
+    def sum_of_squares(self, grads: list[Tensor | None], nan_unless_finite: bool) -> float:
+        pass
+
+    def adapt(self, grads: list[Tensor | None], factor: float, divisor: Tensor | None) -> None:
+        pass
+
+    def count_idle(self, grads: list[Tensor | None]) -> None:
+        pass
+
+    def advance_schedule(self) -> None:
+        pass
 
 
 class Part:
@@ -53,29 +86,6 @@ class Part:
         self.schedule = schedule
         self.kernels = Kernels()
 
-    def check(self, grads: list[Tensor | None], for_norm: bool, may_capture: bool) -> Share:
-        """Raises on invalid input."""
-        store, kernels = self.store, self.kernels
-        if not (store.scalars.is_cpu or kernels.counts_on_gpu):  # Loading onto a device moves every tensor.
-            store.scalars = store.scalars.cpu()
-            store.revision += 1
-        native = kernels.native
-        doubtful = (
-            kernels.portable.screen(store, grads)
-            if native is None
-            else native.screen(store, grads, may_capture)
-        )
-        if len(doubtful) == 0:
-            return Share(grads, doubtful, doubtful, doubtful)
-        grads, lacking, sparse = kernels.checks.check(
-            store, self.rule, kernels.schemas, grads, doubtful, for_norm
-        )
-        return Share(grads, doubtful, lacking, sparse)
-
-    def make_state(self, indices: list[int]) -> None:
-        if len(indices) > 0:
-            self.kernels.checks.complete(self.store, self.rule, self.kernels.schemas, indices)
-
     def each_once(self, grads: list[Tensor | None]) -> list[Tensor | None]:
         """In a norm a parameter counts once, however often it is listed."""
         if len(self.store.repeats) > 0:
@@ -83,6 +93,12 @@ class Part:
             for index in self.store.repeats:
                 grads[index] = None
         return grads
+
+    def try_groups(self) -> None:
+        """Raises now what `adapt` would, when other parts may have stepped."""
+        adapting = self.adapting
+        if adapting is not None:
+            adapting._advance_groups([], [options.copy() for options in self.store.options])
 
     def sum_of_squares(self, grads: list[Tensor | None], nan_unless_finite: bool) -> float:
         grads, native, total = self.each_once(grads), self.kernels.native, 0.0
@@ -98,12 +114,14 @@ class Part:
             total = math.nan
         return total
 
-    def adapt(self, adapting: Adapting, grads: list[Tensor | None], factor: float) -> None:
-        store, native = self.store, self.kernels.native
+    def adapt(self, grads: list[Tensor | None], factor: float, divisor: Tensor | None) -> None:
+        store, native, adapting = self.store, self.kernels.native, self.adapting
+        assert adapting is not None
         totals: list[float] = []
         adapting._advance_groups(totals.copy(), store.options)
         store.options_revision += 1
         if store.traits.sums_over_all:
+            factor = _waited_for(factor, divisor)  # The sums wait for a GPU anyway.
             if native is None:
                 rest = list(range(len(grads)))
             else:
@@ -113,17 +131,53 @@ class Part:
             )
             store.options_revision += 1
 
-    def apply(self, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool) -> None:
+    def count_idle(self, grads: list[Tensor | None]) -> None:
+        if self.store.traits.counts_every_step:
+            count_idle(self.store, grads)
+
+    def advance_schedule(self) -> None:
+        schedule = self.schedule
+        if schedule is not None:
+            zeros = self.store.zero_options()
+            schedule.advance(self.store.options)
+            self.store.options_changed(zeros)
+
+    def check(self, control: Control, grads: list[Tensor | None], may_capture: bool) -> Share:
+        """Raises on invalid input."""
+        store, kernels = self.store, self.kernels
+        if self.search is not None:
+            raise RuntimeError(
+                f"{store.traits.name} evaluates the loss itself: use step(closure) or a job's train_step"
+            )
+        if not (store.scalars.is_cpu or kernels.counts_on_gpu):  # Loading onto a device moves every tensor.
+            store.scalars = store.scalars.cpu()
+            store.revision += 1
+        native = kernels.native
+        doubtful = (
+            kernels.portable.screen(store, grads)
+            if native is None
+            else native.screen(store, grads, may_capture)
+        )
+        if len(doubtful) == 0:
+            return Share(grads, doubtful, doubtful, doubtful)
+        grads, lacking, sparse = kernels.checks.check(
+            store, self.rule, kernels.schemas, grads, doubtful, control.needs_norm
+        )
+        return Share(grads, doubtful, lacking, sparse)
+
+    def make_state(self, indices: list[int]) -> None:
+        if len(indices) > 0:
+            self.kernels.checks.complete(self.store, self.rule, self.kernels.schemas, indices)
+
+    def apply(
+        self, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool
+    ) -> tuple[int, int]:
         """Steps on the gradients times `factor`, or over `divisor`, which is on a GPU.
 
-        The native kernel takes what it can prove safe, and the portable one the rest.
+        The native kernel takes what it can prove safe, and the portable one the rest. Returns their counts.
         """
-        store, native, adapting = self.store, self.kernels.native, self.adapting
-        if adapting is not None:  # Sums over all groups wait for a GPU anyway.
-            self.adapt(
-                adapting, share.grads, _waited_for(factor, divisor if store.traits.sums_over_all else None)
-            )
-        natively, portably, rest, overlapping = -1, 0, share.doubtful, share.doubtful[:0]
+        store, native = self.store, self.kernels.native
+        natively, portably, rest = -1, 0, share.doubtful
         if native is not None:
             if divisor is not None:
                 no_rates: list[Tensor | None] = []
@@ -133,26 +187,20 @@ class Part:
                 )
             if natively < 0:
                 natively, rest = native.apply(store, share.grads, _waited_for(factor, divisor), bump_versions)
-            if len(rest) > 0:
-                overlapping = native.overlapping()
         if native is None or len(rest) > 0:
+            overlapping = rest[:0] if native is None else native.overlapping()
             work = Work(share.grads, rest, share.sparse, overlapping, native is None)
             portably = self.kernels.portable.apply(
                 store, self.rule, self.fused, work, factor, divisor, bump_versions
             )
-        self.note_stepped(share.grads, max(natively, 0), portably)
+        return max(natively, 0), portably
 
-    def note_stepped(self, grads: list[Tensor | None], natively: int, portably: int) -> None:
-        self.kernels.last_step = (natively, portably)
-        if self.store.traits.counts_every_step and natively + portably < len(grads):
-            count_idle(self.store, grads)
 
-    def advance_schedule(self) -> None:
-        schedule = self.schedule
-        if schedule is not None:
-            zeros = self.store.zero_options()
-            schedule.advance(self.store.options)
-            self.store.options_changed(zeros)
+def optional(part: Part) -> OptionalStages:
+    """The part itself, by way of a list, in which the compiler loses sight of its type."""
+    stages: list[OptionalStages] = []
+    stages.append(part)
+    return stages.pop()
 
 
 class RuleGraph(nn.Module):

@@ -181,7 +181,8 @@ class Optimizer(_Torch):
     @property
     def grad_norm(self) -> Tensor | None:
         """The norm of the last step's gradients, before clipping. None if that step took no norm."""
-        norm: Tensor | None = self._driver.engine.grad_norm()
+        with self._driver.mirrors[0].hub.lock:
+            norm: Tensor | None = self._driver.engine.grad_norm()
         return norm
 
     @property
@@ -208,20 +209,18 @@ class Optimizer(_Torch):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._apply(grads)
-        return loss
-
-    def _apply(self, grads: Grads | None) -> None:
         self._driver.step(grads, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if _is_compiling() or _traces_calls():
             return _untraced(Optimizer.zero_grad, self, set_to_none)  # type: ignore[no-any-return]
         if not set_to_none or _profiler_enabled():
             return _bare(_Torch.zero_grad)(self, set_to_none)  # type: ignore[no-any-return]
-        for group in self.param_groups:
-            for param in group["params"]:
-                param.grad = None
+        for mirror in self._driver.mirrors:
+            for group in mirror.groups.live:
+                for param in group["params"]:
+                    param.grad = None
 
     def add_param_group(self, param_group: Group) -> None:
         mirror = getattr(self, "_mirror", None)

@@ -15,7 +15,7 @@ class Plan(NamedTuple):
     capturing: bool
     # For each group of all parts, its rate if that stays on the GPU. Then each part's groups of that kind.
     rates: list[Tensor | None]
-    unread: list[set[int]]
+    unread: dict[Mirror, set[int]]
 
 
 def is_capturing() -> bool:
@@ -65,19 +65,14 @@ def plan(mirrors: list[Mirror], found_inf: Tensor | None) -> Plan | None:
         if not any(map(_is_on_gpu, (found_inf, first.get("lr"), mirrors[0].states.view.table))):
             return None
     # A schedule works on the CPU's copy of the rates.
-    unread = [
-        {
-            index
-            for index, group in enumerate(mirror.groups.live)
-            if mirror.groups.schedule is None and _is_on_gpu(group.get("lr"))
-        }
-        for mirror in mirrors
-    ]
-    rates = [
-        group["lr"] if index in own else None
-        for mirror, own in zip(mirrors, unread, strict=True)
-        for index, group in enumerate(mirror.groups.live)
-    ]
+    unread: dict[Mirror, set[int]] = {mirror: set() for mirror in mirrors}
+    rates: list[Tensor | None] = []
+    for mirror in mirrors:
+        for index, group in enumerate(mirror.groups.live):
+            stays = mirror.groups.schedule is None and _is_on_gpu(group.get("lr"))
+            rates.append(group["lr"] if stays else None)
+            if stays:
+                unread[mirror].add(index)
     return Plan(capturing, rates, unread)
 
 

@@ -141,15 +141,18 @@ class Combined(Optimizer):
         self._follow_parts()
         return self._driver.hand_out()
 
-    def _apply(self, grads: Grads | None) -> None:
+    def _step(self, closure: Callable[[], Any] | None = None, grads: Grads | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
         with self._driver.hub.lock:
             for part in self.parts:
                 _run_hooks(part, part._optimizer_step_pre_hooks)
                 vars(part)["_opt_called"] = True  # For a torch scheduler of the part's own.
             self._follow_parts()
-            super()._apply(grads)
+            super()._step(None, grads)
             for part in self.parts:
                 _run_hooks(part, part._optimizer_step_post_hooks)
+        return loss
 
     def add_param_group(self, param_group: Group) -> None:
         name = "+".join(part._spec.name for part in self.parts)

@@ -1,7 +1,7 @@
 """Steps the engine of one optimizer, or of a combination's parts, from Python."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,14 +44,14 @@ class Driver:
         self.hub = mirrors[0].hub
         self.join()
         self.stepper = mirrors[0].editor if len(mirrors) == 1 else stepper_over([m.editor for m in mirrors])
-        self.engine, self._step_engine = self.stepper.engine, self.stepper.step
+        self.engine, self._step_unlocked = self.stepper.engine, self.stepper.step_unlocked
         self._module: jit.ScriptModule | None = None
         # What user code has set `_step_supports_amp_scaling` to, and whether `ReduceLROnPlateau` has been
         # built on it.
         self.unscales: bool | None = None
         self.has_plateau_scheduler = False
         # What follows from the mirrors' listings, as they were last seen.
-        self._listings = [Listing([], [], [], 0, DIRECT)] * len(mirrors)
+        self._listings = dict.fromkeys(mirrors, Listing([], [], [], 0, DIRECT))
         self.params: list[Tensor] = []
         self._sharded_step: Any = None
         self._gathers = False
@@ -62,18 +62,21 @@ class Driver:
             if mirror.hub is not self.hub:
                 mirror.join(self.hub)
 
-    def push(self, unread: Sequence[Any] = ()) -> None:
-        known = True
-        for place, mirror in enumerate(self.mirrors):
-            mirror.push(True, unread[place] if unread else ())
-            known = known and mirror.states.view.listing is self._listings[place]
+    def push(self, unread: Mapping[Mirror, set[int]] | None = None) -> bool:
+        """Returns whether user code has set the rates under a schedule to zero."""
+        known, zeroed = True, False
+        for mirror in self.mirrors:
+            mirror.push(True, unread[mirror] if unread else ())
+            known = known and mirror.states.view.listing is self._listings[mirror]
+            zeroed = zeroed or mirror.groups.zeroed
         if not known:
             self._follow_params()
+        return zeroed
 
     def _follow_params(self) -> None:
         listings = [mirror.states.view.listing for mirror in self.mirrors]
         if self.on_new_params and not all(
-            identical(a.params, b.params) for a, b in zip(listings, self._listings, strict=True)
+            identical(a.params, b.params) for a, b in zip(listings, self._listings.values(), strict=True)
         ):
             self.on_new_params()
             for mirror in self.mirrors:
@@ -90,7 +93,7 @@ class Driver:
         self._gathers = all(m.native for m in self.mirrors) and all(
             each.aliases is DIRECT for each in listings
         )
-        self.params, self._listings = params, listings
+        self.params, self._listings = params, dict(zip(self.mirrors, listings, strict=True))
 
     def pull(self) -> None:
         for mirror in self.mirrors:
@@ -101,17 +104,18 @@ class Driver:
             self.push()
             self.pull()
 
-    def _rebuild(self, to_hand_out: bool = False, unread: Sequence[Any] = ()) -> None:
-        for place, mirror in enumerate(self.mirrors):
-            mirror.rebuild(unread[place] if unread else (), to_hand_out)
+    def _rebuild(self, to_hand_out: bool = False, unread: Mapping[Mirror, set[int]] | None = None) -> None:
+        for mirror in self.mirrors:
+            mirror.rebuild(unread[mirror] if unread else (), to_hand_out)
         self._follow_params()
 
     def hand_out(self) -> jit.ScriptModule:
         with self.mirrors[0].hub.lock, plain_errors():
             self.push()
             self._rebuild(to_hand_out=True)
+            self.pull()
             self.stepper.settle()
-            self.mirrors[0].hub.handed_out = True
+            self.mirrors[0].hub.hand_out()
             return self.module()
 
     def module(self) -> jit.ScriptModule:
@@ -138,13 +142,15 @@ class Driver:
         given = None if grads is None else _listed(grads)
         with self.mirrors[0].hub.lock:
             try:
+                revision = -1
                 if torch.cuda._initialized and (counted := capture.plan(self.mirrors, found_inf)):
                     self._step_counted(given, counted, grad_scale, found_inf)
                 else:
-                    self.push()
-                    if not (found_inf is not None and found_inf) and not self._step_if_idle(given):
-                        self._step(given, 1.0 if grad_scale is None else float(grad_scale))
-                self.pull()
+                    zeroed = self.push()
+                    if not (found_inf or (zeroed and self._step_if_idle(given))):
+                        revision = self._step(given, 1.0 if grad_scale is None else float(grad_scale))
+                for mirror in self.mirrors:
+                    mirror.pull(revision if len(self.mirrors) == 1 else -1)
             except BaseException as error:
                 to_the_end(self.pull)  # The engine may have stepped.
                 if isinstance(error, jit.Error):
@@ -156,14 +162,19 @@ class Driver:
     def _gradients(self, given: list[Tensor | None] | None) -> list[Tensor | None] | None:
         return list(map(_GRAD, self.params)) if given is None and not self._gathers else given
 
-    def _step(self, given: list[Tensor | None] | None, grad_scale: float) -> None:
+    def _step(self, given: list[Tensor | None] | None, grad_scale: float) -> int:
+        """Returns the engine's revision, or -1 if it is not known."""
         if self._sharded_step is not None:
             if self.stepper.has_moved():
                 self._rebuild()
             self._sharded_step(self._gradients(given), grad_scale)
-        elif not self._step_engine(self._gradients(given), grad_scale):
+            return -1
+        step = self.stepper.step if self.mirrors[0].hub.handed_out else self._step_unlocked
+        revision: int = step(given if self._gathers else self._gradients(given), grad_scale)
+        if revision < 0:
             self._rebuild()
-            self._step_engine(self._gradients(given), grad_scale)
+            revision = step(self._gradients(given), grad_scale)
+        return revision
 
     def _step_counted(
         self,
@@ -174,10 +185,10 @@ class Driver:
     ) -> None:
         if plan.capturing:
             capture.check(self.mirrors)
-        self.push(plan.unread)
+        zeroed = self.push(plan.unread)
         if self.stepper.has_moved():
             self._rebuild(unread=plan.unread)
-        if not self._step_if_idle(given):
+        if not (zeroed and self._step_if_idle(given)):
             self.stepper.counted_step(
                 self._gradients(given), plan.rates, grad_scale, found_inf, plan.capturing
             )
@@ -185,10 +196,9 @@ class Driver:
     def _step_if_idle(self, given: list[Tensor | None] | None) -> bool:
         """torch.distributed.checkpoint makes state by a step with zero rates and gradients, and then puts the
         rates back. A schedule must not count that step."""
-        zeroed = False
         for mirror in self.mirrors:
-            zeroed, mirror.groups.zeroed = zeroed or mirror.groups.zeroed, False
-        if not zeroed or given is not None:
+            mirror.groups.zeroed = False
+        if given is not None:
             return False
         if any(seen.options.get("lr") for mirror in self.mirrors for seen in mirror.groups.seen):
             return False

@@ -15,6 +15,7 @@ from scriptoptim._native.lost_writes import check_writes
 from scriptoptim._native.reach import reach_of
 from scriptoptim._optim import settings
 from scriptoptim._optim.spec import Spec
+from scriptoptim._optim.sync.entries import Translator
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.batch import Traits
 from scriptoptim.scripted.control import Control
@@ -72,6 +73,7 @@ class Template(NamedTuple):
     editor: jit.ScriptModule
     part: Source
     traits: Traits
+    translator: Translator
 
 
 @functools.cache
@@ -87,7 +89,7 @@ def template_of(spec: Spec) -> Template:
         )
         part = Part(store, rule, _instance(spec.fused), _instance(spec.search), adapting, averaging, None)
         editor = jit.script(Editor(Engine(Shared(Control(common, list(settings.FLAGS))), [PartModule(part)])))
-    return Template(editor, sources_of(editor)[0], traits)
+    return Template(editor, sources_of(editor)[0], traits, Translator(spec.entries, traits, spec.rule()))
 
 
 def new_editor(spec: Spec) -> Any:

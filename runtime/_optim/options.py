@@ -1,11 +1,12 @@
 """Translates between a group of `param_groups` and the engine's options, which are all floats."""
 
+import functools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from scriptoptim._optim.settings import DECLARED, STORAGE
-from scriptoptim._optim.values import Group, Options, changes, in_form_of, number, same
+from scriptoptim._optim.values import PLAIN_NUMBERS, Group, Options, changes, in_form_of, number, same
 
 # Accepted for torch.optim's sake. They do not choose the kernel.
 HINTS = ("foreach", "fused", "capturable", "differentiable")
@@ -58,8 +59,19 @@ class Codec:
             return DECLARED[name].encode(name, value)
         return self.nones[name] if value is None and name in self.nones else number(name, value)
 
+    @functools.cached_property
+    def _special(self) -> set[str]:
+        return {*HINTS, *STORAGE, *self.parts, *self.words}
+
     def encode(self, group: Group, keys: Iterable[str]) -> Options:
-        return {name: self.encode_one(name, value) for name, value in self.by_name(group, keys).items()}
+        options = {}
+        for key in filter(group.__contains__, keys):
+            if type(value := group[key]) in PLAIN_NUMBERS and key not in self._special:
+                options[key] = float(value)
+            else:
+                for name, each in self._by_name(key, value).items():
+                    options[name] = self.encode_one(name, each)
+        return options
 
     def put(self, group: Group, name: str, value: Any) -> None:
         for key, names in self.parts.items():

@@ -12,12 +12,12 @@ from torch import Tensor
 Group = dict[str, Any]
 Options = dict[str, float]
 
-_PLAIN_NUMBERS = (float, int, bool)
+PLAIN_NUMBERS = (float, int, bool)
 _IMMUTABLE = (float, int, str, type(None), torch.dtype)
 
 
 def number(name: str, value: Any) -> float:
-    if type(value) in _PLAIN_NUMBERS:
+    if type(value) in PLAIN_NUMBERS:
         return float(value)
     try:
         if not isinstance(value, str):

@@ -51,10 +51,10 @@ class Pack:
         self.grads = self.params.tensors[:0]
 
     def take(self, grads: list[Tensor | None]) -> bool:
-        """Whether the tensors are where they were, and their gradients all there, dense and valid.
+        """Whether the parameters are where they were, and their gradients all there, dense and valid.
 
-        Most of a step's time goes here, one instruction at a time. A second loop or an early return would
-        add several.
+        Only Python can move the state, and it tells. Most of a step's time goes here, one instruction at a
+        time. A second loop or an early return would add several.
         """
         dtype, device = self.grad_dtype, self.params.flat.device
         taken: list[Tensor] = []
@@ -65,17 +65,27 @@ class Pack:
                 if alike and grad.is_same_size(alias) and alias.is_set_to(param):
                     taken.append(grad)
         self.grads = taken
-        holds = len(taken) == len(self.indices)
-        for state in self.state:
-            holds = holds and all([alias.is_set_to(t) for alias, t in zip(state.aliases, state.tensors)])
-        return holds
+        return len(taken) == len(self.indices)
 
     def step(self, update: Update, compact: Converter, bump_versions: bool) -> None:
+        grads, self.grads = self.grads, self.grads[:0]
+        columns = [self.params.aliases, grads] + [state.aliases for state in self.state]
+        fuses = not (update.compact or grads[0].is_complex())
+        fuses = fuses and update.parts.needs_no_temporaries([column[:1] for column in columns])
+        if fuses and all([grad.is_contiguous() and not grad.is_neg() for grad in grads]):
+            update.parts.run_fused(columns)  # One operator walks the lists faster than they can be copied.
+            if bump_versions:
+                torch._foreach_copy_(self.params.tensors, self.params.tensors)
+        else:
+            self.step_copies(update, compact, grads, bump_versions)
+
+    def step_copies(
+        self, update: Update, compact: Converter, grads: list[Tensor], bump_versions: bool
+    ) -> None:
         self.params.gather()
         for state in self.state:
             state.gather()
-        grad = torch.cat(self.grads) if self.vectors_only else torch._C._nn.flatten_dense_tensors(self.grads)
-        self.grads = self.grads[:0]
+        grad = torch.cat(grads) if self.vectors_only else torch._C._nn.flatten_dense_tensors(grads)
         row = [self.params.flat, grad] + [state.flat for state in self.state]
         if update.compact:
             compact.step_pack(update, self.indices, [param.numel() for param in self.params.tensors], row)

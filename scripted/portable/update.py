@@ -73,6 +73,9 @@ class Parts(Protocol):
     def run(self, columns: list[list[Tensor]], writes: bool) -> None:
         pass
 
+    def run_fused(self, columns: list[list[Tensor]]) -> None:
+        pass
+
 
 class RuleCalls:
     """A piece of work is columns that line up: parameters, gradients, then the state, ordered by `keys`.
@@ -113,6 +116,14 @@ class RuleCalls:
 
     def needs_no_temporaries(self, columns: list[list[Tensor]]) -> bool:
         return not self.scales and self.is_fused_as_stored(columns)
+
+    def run_fused(self, columns: list[list[Tensor]]) -> None:
+        """For real, contiguous tensors that need no temporaries. It checks nothing."""
+        fused, state = self.fused, {key: columns[2 + i] for i, key in enumerate(self.keys)}
+        assert fused is not None
+        batch = Batch(columns[0], columns[1], state, self.before.copy(), self.step)
+        fused.update(batch, self.options, FusedNumbers(columns[0][:0], None, None, None))
+        self.after = batch.scalars
 
     def run(self, columns: list[list[Tensor]], writes: bool) -> None:
         sample, work = columns[0][0], columns.copy()

@@ -22,12 +22,11 @@ def step(
     `sum_of_squares` replaces the measuring, where other engines have a share in it.
     """
     shares, stepped = check(control, parts, grads, False), True
-    only_clips = (
-        sum_of_squares is None and control.max_grad_norm() is not None and not control.skips_nonfinite()
-    )
-    if only_clips and any([param.is_cuda for param in parts[0].store.params[:1]]):
+    params = parts[0].store.params
+    on_gpu = sum_of_squares is None and len(params) > 0 and params[0].is_cuda
+    if on_gpu and control.max_grad_norm is not None and not control.skips_nonfinite:
         gpu.is_used = True
-        gpu.steps.clipped_step(control, parts, shares, grad_scale, bump_versions)
+        gpu.steps.clipped_step(control, parts.copy(), shares.copy(), grad_scale, bump_versions)
     else:
         stepped = local_step(control, parts, shares, sum_of_squares, grad_scale, bump_versions)
         if gpu.is_used:

@@ -7,7 +7,7 @@ from scriptoptim.scripted.control import Control, clip_divisor
 from scriptoptim.scripted.jit import interface
 from scriptoptim.scripted.part import Part, Share
 from scriptoptim.scripted.protocols import OnDevice, Protocol
-from scriptoptim.scripted.step.local_step import check, check_count, finish, local_step
+from scriptoptim.scripted.step.local_step import apply, check, check_count, finish, local_step, note_stepped
 
 
 def refuse_capture(cause: str) -> None:
@@ -125,12 +125,12 @@ class Ledger:
         native = part.kernels.native
         if native is None or len(parts) > 1 or part.adapting is not None:
             return False
-        limit, skips = control.max_grad_norm(), control.skips_nonfinite()
+        limit, skips = control.max_grad_norm, control.skips_nonfinite
         count = native.step_on_gpu(
             part.store, share.grads, limit, skips, grad_scale, bump_versions, given, tallied
         )
         if count >= 0:
-            part.note_stepped(share.grads, count, 0)
+            note_stepped(part, share.grads, count, 0)
             self.norm = native.norm_on_gpu()
             self.has_native_tally = self.has_native_tally or tallied
         return count >= 0
@@ -139,7 +139,7 @@ class Ledger:
         self, control: Control, parts: list[Part], shares: list[Share], scale: Tensor | None
     ) -> Tensor | None:
         """What unscales and clips the gradients, from stock operators."""
-        limit = control.max_grad_norm()
+        limit = control.max_grad_norm
         if limit is None:
             return scale
         device = parts[0].store.params[0].device
@@ -173,7 +173,7 @@ class Ledger:
                 )
             divisor = self.divisor(control, parts, shares, scale)
             for part, share in zip(parts, shares):
-                part.apply(share, 1.0, divisor, bump_versions)
+                apply(part, share, 1.0, divisor, bump_versions)
         control.norm.value, self.last_tally = 0.0, ""
         finish(control, parts)
 
@@ -201,20 +201,20 @@ class Ledger:
                         + "take one step before the capture"
                     )
                 _read_rates(part, numbers[place].rates)  # The first state may depend on them.
-                share = part.check(shares[place].grads, control.needs_norm(), False)
+                share = part.check(control, shares[place].grads, False)
                 part.make_state(share.lacking_state)
                 shares[place] = Share(share.grads, share.doubtful, lacking[:0], share.sparse)
 
         found_inf = given.found_inf
         # Then the CPU cannot know how many steps there have been.
-        tallied = capturing or control.skips_nonfinite() or found_inf is not None
+        tallied = capturing or control.skips_nonfinite or found_inf is not None
         natively = self.step_natively(control, parts, shares[0], 1.0, True, given, tallied)
         if not natively:
-            if control.skips_nonfinite() or not parts[0].store.scalars.is_cuda:
+            if control.skips_nonfinite or not parts[0].store.scalars.is_cuda:
                 return self.waiting_step(control, parts, shares, numbers, capturing)
             self.step_each_part(control, parts, shares, numbers, capturing)
             self.count(parts[0].store.scalars, found_inf, tallied)
-        control.norm.value = 0.0 if control.needs_norm() else -1.0
+        control.norm.value = 0.0 if control.needs_norm else -1.0
         self.last_tally = "" if not tallied else "native" if natively else "own"
         if capturing:
             self.captured.extend([part.store.scalars for part in parts])
@@ -263,7 +263,7 @@ class Ledger:
             elif native is None and fused is not None:
                 portably = part.kernels.portable.step_counted(part.store, fused, share.grads, given)
             if max(natively, portably) >= 0:
-                part.note_stepped(share.grads, max(natively, 0), max(portably, 0))
+                note_stepped(part, share.grads, max(natively, 0), max(portably, 0))
             elif capturing:
                 refuse_capture(
                     "the CUDA kernel cannot take it all: that needs one device, "
@@ -273,7 +273,7 @@ class Ledger:
                 )
             elif found_inf is None or not bool(found_inf):
                 _read_rates(part, own.rates)
-                part.apply(share, 1.0, divisor, True)
+                apply(part, share, 1.0, divisor, True)
 
     def count(self, table: Tensor, found_inf: Tensor | None, tallied: bool) -> None:
         tally = self.tally

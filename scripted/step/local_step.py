@@ -5,16 +5,16 @@ import math
 from torch import Tensor
 
 from scriptoptim.scripted.control import Control, clip_factor
-from scriptoptim.scripted.part import Part, Share
+from scriptoptim.scripted.part import Part, Share, optional
 
 
 def check_count(parts: list[Part], count: int, what: str) -> None:
-    wanted = sum([len(part.store.params) for part in parts])
+    wanted, missing = 0, ""
+    for part in parts:
+        first, wanted = wanted, wanted + len(part.store.params)
+        if first <= count and count < wanted:
+            missing = f"; parameter {part.store.label(count - first)} has none"
     if count != wanted:
-        labels: list[str] = []
-        for part in parts:
-            labels.extend([part.store.label(index) for index in range(len(part.store.params))])
-        missing = f"; parameter {labels[count]} has none" if count < wanted else ""
         raise ValueError(f"got {count} {what}, but the optimizer has {wanted} parameters{missing}")
 
 
@@ -24,35 +24,25 @@ def check(control: Control, parts: list[Part], grads: list[Tensor | None], may_c
     shares: list[Share] = []
     start = 0
     for part in parts:
-        if part.search is not None:
-            raise RuntimeError(
-                f"{part.store.traits.name} evaluates the loss itself: use step(closure) or a job's train_step"
-            )
-        own, adapting = grads, part.adapting
+        own = grads
         if len(parts) > 1:
             own = grads[start : start + len(part.store.params)]
             start += len(own)
-            if adapting is not None:  # On copies, for what it refuses.
-                adapting._advance_groups([], [options.copy() for options in part.store.options])
-        shares.append(part.check(own, control.needs_norm(), may_capture))
+            optional(part).try_groups()
+        shares.append(part.check(control, own, may_capture))
     return shares
 
 
 def measure(control: Control, parts: list[Part], shares: list[Share]) -> float:
-    """The sum of squares if the settings need it: NaN when `skip_nonfinite` has cause to skip."""
+    """The sum of squares: NaN when `skip_nonfinite` has cause to skip."""
     total = 0.0
-    if control.needs_norm():
-        for part, share in zip(parts, shares):
-            total += part.sum_of_squares(share.grads, control.skips_nonfinite())
+    for place, part in enumerate(parts):
+        total += optional(part).sum_of_squares(shares[place].grads, control.skips_nonfinite)
     return total
 
 
-def note_norm(control: Control, sum_of_squares: float, grad_scale: float) -> None:
-    control.norm.value = math.sqrt(sum_of_squares) / grad_scale if control.needs_norm() else -1.0
-
-
 def skips(control: Control, parts: list[Part], sum_of_squares: float) -> bool:
-    skip = math.isnan(sum_of_squares) and control.skips_nonfinite()
+    skip = math.isnan(sum_of_squares) and control.skips_nonfinite
     if skip:
         control.skipped += 1
         for part in parts:
@@ -60,10 +50,24 @@ def skips(control: Control, parts: list[Part], sum_of_squares: float) -> bool:
     return skip
 
 
+def note_stepped(part: Part, grads: list[Tensor | None], natively: int, portably: int) -> None:
+    part.kernels.last_step = (natively, portably)
+    if natively + portably < len(grads):
+        optional(part).count_idle(grads)
+
+
+def apply(part: Part, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool) -> None:
+    if part.adapting is not None:
+        optional(part).adapt(share.grads, factor, divisor)
+    natively, portably = part.apply(share, factor, divisor, bump_versions)
+    note_stepped(part, share.grads, natively, portably)
+
+
 def finish(control: Control, parts: list[Part]) -> None:
     control.steps += 1
     for part in parts:
-        part.advance_schedule()
+        if part.schedule is not None:
+            optional(part).advance_schedule()
 
 
 def local_step(
@@ -75,14 +79,16 @@ def local_step(
     bump_versions: bool,
 ) -> bool:
     """The step in which the CPU decides, and so waits for a GPU's norm. False if it was skipped."""
-    total = measure(control, parts, shares) if sum_of_squares is None else sum_of_squares
-    note_norm(control, total, grad_scale)
-    if skips(control, parts, total):
-        return False
-    for part, share in zip(parts, shares):
-        part.make_state(share.lacking_state)
-    factor = clip_factor(control.max_grad_norm(), total, grad_scale)
-    for part, share in zip(parts, shares):
-        part.apply(share, factor, None, bump_versions)
+    factor, control.norm.value = 1.0 / grad_scale, -1.0
+    if control.needs_norm:
+        total = measure(control, parts, shares) if sum_of_squares is None else sum_of_squares
+        control.norm.value = math.sqrt(total) / grad_scale
+        if skips(control, parts, total):
+            return False
+        factor = clip_factor(control.max_grad_norm, total, grad_scale)
+    for place, part in enumerate(parts):
+        part.make_state(shares[place].lacking_state)
+    for place, part in enumerate(parts):
+        apply(part, shares[place], factor, None, bump_versions)
     finish(control, parts)
     return True

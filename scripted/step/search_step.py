@@ -1,12 +1,14 @@
 """The step of a rule that evaluates the loss several times. Such a rule is its engine's only part."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from scriptoptim.scripted.control import Control, clip_factor
 from scriptoptim.scripted.part import Part, Share
 from scriptoptim.scripted.step.checks import check_gradient, check_param
-from scriptoptim.scripted.step.local_step import check_count, finish, measure, note_norm, skips
+from scriptoptim.scripted.step.local_step import check_count, finish, measure, skips
 
 
 def search_step(
@@ -26,14 +28,14 @@ def search_step(
         dense.append(torch.zeros_like(param) if grad is None else grad.detach().to_dense())
         measured.append(dense[-1])
     none: list[int] = []
-    total = measure(control, parts, [Share(measured, none, none, none)])
+    total = measure(control, parts, [Share(measured, none, none, none)]) if control.needs_norm else 0.0
     if first:
-        note_norm(control, total, 1.0)
-        search.begin(control.skips_nonfinite())
+        control.norm.value = math.sqrt(total) if control.needs_norm else -1.0
+        search.begin(control.skips_nonfinite)
     if skips(control, parts, total):
         search.undo()
         return False
-    factor = clip_factor(control.max_grad_norm(), total, 1.0)
+    factor = clip_factor(control.max_grad_norm, total, 1.0)
     if factor != 1.0:
         dense = [grad * factor for grad in dense]
     params = [param.detach() for param in store.params]

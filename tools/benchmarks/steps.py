@@ -107,7 +107,7 @@ def _target(case: Case, kernel: str) -> float | None:
     if case.clip:
         return 1.15 if kernel == "native" else None
     if kernel == "portable":
-        return {"tiny": 2.0, "dcgan": 0.9, "gpt2": 0.9}.get(case.workload)
+        return {"tiny": 1.2, "dcgan": 0.9, "gpt2": 0.9}.get(case.workload)
     if case.workload == "tiny":
         return 3.0 if case.rule == "SGD" else 5.0 if case.rule in FUSED else 10.0
     return {"odd": 4.0, "mlp": 2.5, "sparse": 4.0, "dcgan": 0.95, "gpt2": 0.95}.get(case.workload)

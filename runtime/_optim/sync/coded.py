@@ -19,7 +19,7 @@ def keys_for(name: str) -> tuple[str, ...]:
 
 def coded_names(tensors: dict[str, Tensor]) -> list[str]:
     """Of the engine's tensors."""
-    return [name for name, value in tensors.items() if is_code(value.dtype) and scale_key(name) in tensors]
+    return [name for name, value in tensors.items() if scale_key(name) in tensors and is_code(value.dtype)]
 
 
 def as_shown(tensors: dict[str, Tensor]) -> dict[str, Tensor]:

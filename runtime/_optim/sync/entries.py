@@ -40,7 +40,7 @@ class Entries:
 
 
 class Translator:
-    """One optimizer's. Keys that its rule does not use, such as a wrapper's, stay in Python."""
+    """One class's. Keys that its rule does not use, such as a wrapper's, stay in Python."""
 
     def __init__(self, entries: Entries, traits: Traits, rule: Any) -> None:
         self.entries, self.traits, self.rule = entries, traits, rule

@@ -110,13 +110,15 @@ class Groups:
 
     def add_new(self) -> None:
         """A schedule sets their rates, which the next `pull` shows."""
+        added = []
         for group in self.live[len(self.seen) :]:
             self._fill(group)
-            seen = Seen(group, self.encode(group))
-            self.editor.add_group(len(self.seen), seen.options)
-            group.pop(PROGRESS, None)
-            self.note(seen, group)
-            self.seen.append(seen)
+            added.append(Seen(group, self.encode(group)))
+        self.editor.add_groups(len(self.seen), [seen.options for seen in added])
+        for seen in added:
+            seen.group.pop(PROGRESS, None)
+            self.note(seen, seen.group)
+        self.seen += added
 
     def _edits(self, group: Group, seen: Seen, unread: bool) -> tuple[Options, bool]:
         """The options that have changed, and whether one of the group's is mutable."""

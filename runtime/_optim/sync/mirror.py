@@ -14,7 +14,6 @@ from scriptoptim._optim import settings
 from scriptoptim._optim.engines import new_editor, template_of
 from scriptoptim._optim.spec import Spec
 from scriptoptim._optim.sync.aliases import ALIASES, DIRECT, has_shards
-from scriptoptim._optim.sync.entries import Translator
 from scriptoptim._optim.sync.groups import Groups
 from scriptoptim._optim.sync.state import States
 from scriptoptim._optim.sync.view import Listing
@@ -35,6 +34,12 @@ class Hub:
         # Whether user code has an engine, and so may change it by calls that do not come through a mirror.
         self.handed_out = False
         _forks.guard(self)
+
+    def hand_out(self) -> None:
+        """Until now only Python's lock has kept threads apart."""
+        if not self.handed_out and any(mirror.native for mirror in self.mirrors):
+            kernels.attach_mutex(self.shared)
+        self.handed_out = True
 
     def _hold(self) -> None:
         self.lock.acquire()
@@ -68,10 +73,10 @@ class Mirror:
         self.hub = Hub(self.editor.engine.shared)
         self.hub.mirrors.add(self)
         self.groups = Groups(self.editor, spec, defaults, groups)
-        self.states = States(self.editor, Translator(spec.entries, self.template.traits, spec.rule()))
+        self.states = States(self.editor, self.template.translator)
         self.settings = self.groups.settings
         self.current_revision = self.editor.revision
-        self.revision = 0
+        self.revision, self.native = 0, False
         self.configure(chosen)
         if chosen["schedule"] is not None:
             self.start_schedule(chosen["schedule"])
@@ -82,8 +87,6 @@ class Mirror:
     def _attach(self, params: list[Tensor]) -> None:
         source, target = self.template.part, getattr(self.editor.engine.parts, "0")
         self.native = kernels.attach(source, target, params, self.kernel, announce=not self.spec.built_in)
-        if self.native:
-            kernels.attach_mutex(self.hub.shared)
         self.attaches_later = not self.native and any(param.is_meta for param in params)
 
     def configure(self, chosen: settings.Settings) -> None:
@@ -106,10 +109,9 @@ class Mirror:
             self.editor.engine.setattr("shared", hub.shared)
             common = self.editor.get_progress()
             self.editor.resume(own | {key: max(own[key], common[key]) for key in ("steps", "skipped")})
-            if self.native and not hub.handed_out:
-                kernels.attach_mutex(hub.shared)
-            hub.handed_out |= self.hub.handed_out
             hub.mirrors.add(self)
+            if self.hub.handed_out:
+                hub.hand_out()
             self.hub = hub
 
     def check_group(self, index: int) -> None:
@@ -125,17 +127,16 @@ class Mirror:
 
     def push(self, with_state: bool = True, unread: Container[int] = ()) -> None:
         """Runs before every step, so it calls little when nothing has changed."""
-        edited, view = self.groups.edited(), self.states.view
+        edited, states = self.groups.edited(), self.states
+        view = states.view
         if edited:
             self.revision += self.groups.push(edited, unread)
-        if (
-            edited is None
-            or (with_state and not view.holds(self.states.state))
-            or (
-                (view.outlines or self.attaches_later or _FUTURE._swap_module_params_on_conversion)
-                and self._params_moved()
-            )
-        ):
+        is_stale = with_state and (
+            view.writes != states.state.watch.writes
+            or ((view.followed or view.unwatched) and view.has_changed())
+        )
+        may_move = view.outlines or self.attaches_later or _FUTURE._swap_module_params_on_conversion
+        if edited is None or is_stale or (may_move and self._params_moved()):
             self.rebuild(unread)
         elif view.copied:
             view.copied.read(view.table)
@@ -193,20 +194,20 @@ class Mirror:
         del groups.seen[len(groups.live) :]
         for group, seen in zip(groups.live, groups.seen, strict=True):
             seen.params = list(group["params"])
-        self.pull()
 
     # From the engine to Python.
 
-    def pull(self) -> None:
+    def pull(self, revision: int = -1) -> None:
+        """`revision` spares asking the engine for it."""
         states = self.states
-        if self.current_revision() != self.revision:
+        if (self.current_revision() if revision < 0 else revision) != self.revision:
             with self.hub.lock:
                 all_options, tensors_revision, revision, progress = self.editor.get_options()
                 self.groups.pull(all_options, progress)
                 whole = True
                 if tensors_revision != states.revision:
                     with torch.inference_mode(False):
-                        whole = states.pull(tensors_revision)
+                        whole = states.pull(tensors_revision, self.native and not self.hub.handed_out)
                 self.revision = revision if whole else -(2**62)
         if states.view.copied or states.translator.copies_counts:
             with self.hub.lock:

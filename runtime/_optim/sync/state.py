@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from scriptoptim._optim.sync.counts import cell
+from scriptoptim._optim.sync.counts import cell, counts_of
 from scriptoptim._optim.sync.entries import Translator
 from scriptoptim._optim.sync.interrupts import to_the_end
 from scriptoptim._optim.sync.view import Contents, Listing, Rebuild, View, differs
@@ -45,17 +45,21 @@ class States:
             if own:
                 dict.__setitem__(self.state, param, self.state.new_entry(own))
         dict.update(self.state, loose)
-        self.view, self.revision = replace(view, shown=notes.copy(), copied=None, writes=-1), -1
+        self.view, self.revision = (
+            replace(view, shown=notes.copy(), copied=None, unwatched=[], writes=self.state.watch.writes),
+            -1,
+        )
 
-    def pull(self, revision: int) -> bool:
+    def pull(self, revision: int, watches_only_counts: bool) -> bool:
         """Shows the engine's new tensors. False if it had to leave out an entry that user code has edited."""
         view = self.view
         all_tensors, table = self.editor.get_tensors(self.revision)
-        if table is not view.table and self.revision >= 0:
+        is_new = table is not view.table
+        if is_new and self.revision >= 0:
             all_tensors, table = self.editor.get_tensors(-1)
         rows = table.tolist() if all_tensors else []
         # Counts in the old table stay as they are: a state dict may hold them.
-        cells = table.view(-1).unbind() if table is not view.table and self.translator.counts else None
+        cells = table.view(-1).unbind() if is_new and self.translator.counts else None
         updates, whole = [], True
         for index, tensors in all_tensors.items():
             entry, shown = self.state.get(view.listing.params[index]), view.shown[index]
@@ -63,15 +67,21 @@ class States:
                 whole = False
             elif tensors or shown or rows[index][0] > 0:
                 contents = self._contents(index, tensors, table, rows[index][0], cells)
-                if differs(contents, shown):
+                if not shown or differs(contents, shown):
                     updates.append((index, entry, contents))
+
+        still_holds = watches_only_counts and (is_new or not self.editor.has_moved())
 
         def swap_in() -> None:
             for index, entry, contents in updates:
                 self._put(view.listing.params[index], entry, contents)
                 view.shown[index] = contents
-            if updates or table is not view.table:
-                view.writes, view.copied, view.table = -1, view.copied if table is view.table else None, table
+            if is_new:
+                view.copied, view.table = None, table
+            if updates and still_holds:
+                self.editor.watch(list(counts_of(self.translator.counts, enumerate(view.shown)).values()))
+            elif updates or is_new:  # The next step looks at everything again.
+                view.writes, view.followed = -1, None
             if whole:
                 self.revision = revision
 
@@ -100,18 +110,22 @@ class States:
                 contents["step"] = int(step)
         contents.update(translator.show(listing.aliases.out_of_engine(listing.params[index], tensors)))
         scalars = () if translator.hides_counts else translator.traits.scalar_names
-        contents.update(
-            (key, value) for key, value in shown.items() if key not in translator.keys and key not in scalars
-        )
+        if shown:
+            contents.update(
+                (key, value)
+                for key, value in shown.items()
+                if key not in translator.keys and key not in scalars
+            )
         return contents
 
     def _put(self, param: Tensor, entry: Any, contents: Contents) -> None:
         if entry is None:
             dict.__setitem__(self.state, param, self.state.new_entry(contents))
         else:
+            unnoticed = dict if self.state.watches(entry) else type(entry)
             for key in entry.keys() - contents.keys():
-                del entry[key]
-            entry.update(contents)
+                unnoticed.__delitem__(entry, key)
+            unnoticed.update(entry, contents)
 
     def copy_counts(self) -> None:
         """For the entries that do not hold views of the table."""

@@ -53,12 +53,11 @@ class View:
     followed: Followed | None = None
     outlines: list[Any] = field(default_factory=list)
 
-    def holds(self, state: State) -> bool:
-        if self.writes != state.watch.writes or (self.followed and self.followed.moved()):
-            return False
-        return not self.unwatched or all(
-            identical(entry.values(), shown.values()) for entry, shown in self.unwatched
-        )
+    def has_changed(self) -> bool:
+        """In a way that `writes` does not count."""
+        if self.followed and self.followed.moved():
+            return True
+        return not all(identical(entry.values(), shown.values()) for entry, shown in self.unwatched)
 
 
 def differs(entry: Contents, shown: Contents) -> bool:
@@ -93,6 +92,8 @@ class Rebuild:
         # The native kernel finds overlaps itself, but a saved engine may be loaded without it.
         self._follow(finds_overlaps=may_be_saved or not native)
         stays = self.keeps_table and listing[1:] == old.listing[1:] and new.outlines == old.outlines
+        if not native:  # The portable kernel keeps views of the state, until it gets an arrangement.
+            stays = stays and old.followed is not None and not old.followed.moved()
         self.arrangement = None if stays and not self.edits and new.tied == old.tied else self._arrangement()
 
     def _read_entries(self, state: State) -> None:

@@ -14,7 +14,8 @@ class Watch:
 class Entry(dict[str, Any]):
     """One parameter's state. Copies and pickles are plain dicts."""
 
-    watch = Watch()
+    __slots__ = ("watch",)
+    watch: Watch
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
@@ -31,7 +32,7 @@ class State(defaultdict[Any, Any]):
         return entry
 
     def watches(self, entry: Any) -> bool:
-        return type(entry) is Entry and entry.watch is self.watch
+        return type(entry) is Entry and getattr(entry, "watch", None) is self.watch
 
     def __missing__(self, key: Any) -> Entry:
         entry = self[key] = self.new_entry()
@@ -51,7 +52,7 @@ def _counted(write: Callable[..., Any]) -> Callable[..., Any]:
         try:
             return write(self, *args, **kwargs)
         finally:  # Afterwards, or a step on another thread could take note before the write.
-            self.watch.writes += 1
+            getattr(self, "watch", State.watch).writes += 1
 
     return method
 

@@ -71,19 +71,11 @@ inline IValue step_on_gpu(Self self, Arguments a) {
   return stepper.step_on_gpu(a[1].toListRef(), request, a[5].toBool());
 }
 
-// And format 3, which calls the first three too.
+// And format 3, which also calls `watch`, `has_moved` and `overlapping`.
 inline const ScriptType& format2() {
   static const ScriptType type(
       "__torch__.scriptoptim.NativeKernel2",
       {
-          {"watch", 1,
-           [](Self self, Arguments a) {
-             return held_by<Stepper>(self).watch.start(a[0].toListRef()), IValue();
-           }},
-          {"has_moved", 0,
-           [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).watch.has_moved(); }},
-          {"overlapping", 0,
-           [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).overlapping(); }},
           {"gather", 1, gather},
           {"screen", 3,
            [](Self self, Arguments a) -> IValue {
@@ -100,6 +92,14 @@ inline const ScriptType& format2() {
              IValue rest = apply(self, a);
              return c10::ivalue::Tuple::create(held_by<Stepper>(self).stepped(), std::move(rest));
            }},
+          {"watch", 1,
+           [](Self self, Arguments a) {
+             return held_by<Stepper>(self).watch.start(a[0].toListRef()), IValue();
+           }},
+          {"has_moved", 0,
+           [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).watch.has_moved(); }},
+          {"overlapping", 0,
+           [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).overlapping(); }},
           {"step_on_gpu", 8, step_on_gpu},
           {"norm_on_gpu", 0,
            [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).norm_on_gpu(); }},

@@ -43,10 +43,14 @@ class StoreView {
 
   // True if the slots were read anew.
   bool refresh(const c10::ivalue::Object& store) {
-    const std::int64_t options_revision = store.getAttr("options_revision").toInt();
+    if (revision_ < 0) {  // To find an attribute by its name takes a tenth of a small step.
+      revision_slot_ = store.type()->getAttributeSlot("revision");
+      options_revision_slot_ = store.type()->getAttributeSlot("options_revision");
+    }
+    const std::int64_t options_revision = store.getSlot(options_revision_slot_).toInt();
     if (options_revision != options_revision_) read_groups(store);
     options_revision_ = options_revision;
-    const std::int64_t revision = store.getAttr("revision").toInt();
+    const std::int64_t revision = store.getSlot(revision_slot_).toInt();
     if (revision == revision_) return false;
     read_slots(store);
     read_groups(store);
@@ -138,6 +142,7 @@ class StoreView {
   }
 
   const Kernel* kernel_;
+  std::size_t revision_slot_ = 0, options_revision_slot_ = 0;
   std::int64_t revision_ = -1;
   std::int64_t options_revision_ = -1;
 };

@@ -77,7 +77,8 @@ def _take_over(opt: Optimizer, state_dict: dict[str, Any], schedule: Any, settin
 def _contents(opt: Optimizer) -> Any:
     state_dict = opt.state_dict()
     # Without a schedule, a state dict leaves out the counts of steps taken and skipped.
-    state_dict["param_groups"][0][PROGRESS] = json.dumps(opt._mirror.editor.get_progress())
+    with opt._mirror.hub.lock:
+        state_dict["param_groups"][0][PROGRESS] = json.dumps(opt._mirror.editor.get_progress())
     settings = opt._mirror.settings()
     schedule = settings.pop("schedule")
     pickled = None
