@@ -67,7 +67,7 @@ class States:
                 whole = False
             elif tensors or shown or rows[index][0] > 0:
                 contents = self._contents(index, tensors, table, rows[index][0], cells)
-                if not shown or differs(contents, shown):
+                if differs(contents, shown) if shown else contents:
                     updates.append((index, entry, contents))
 
         still_holds = watches_only_counts and (is_new or not self.editor.has_moved())
