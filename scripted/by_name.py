@@ -11,6 +11,7 @@ from scriptoptim.scripted.ranges import Range, check_range
 from scriptoptim.scripted.schedules.arguments import Arguments
 from scriptoptim.scripted.schedules.making import make_schedule
 from scriptoptim.scripted.schedules.protocols import Function
+from scriptoptim.scripted.storage import choose_rounding
 
 
 class Constructor(NamedTuple):
@@ -28,6 +29,7 @@ class Constructor(NamedTuple):
     unlisted: list[str]
     settings: list[str]
     storage: list[str]
+    rounds_at_random: bool
     # The option that calls for another engine when it leaves its default, if there is one.
     variant: str
     schedule_keys: list[str]
@@ -94,6 +96,7 @@ class OptionsMaker(nn.Module):
                     )
             all_options.append(defaults.copy())
             all_options[-1].update(group)
+            choose_rounding(all_options[-1], own.rounds_at_random)
         engine, usual = own.name, own.defaults.get(own.variant, 0.0)
         if any([options.get(own.variant, usual) != usual for options in all_options + [defaults]]):
             engine += "." + own.variant

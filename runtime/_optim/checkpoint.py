@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from scriptoptim._optim import compact
-from scriptoptim._optim.options import rounds_at_random
 from scriptoptim._optim.settings import STORAGE
 from scriptoptim._optim.state_dicts import StateDict, check_fits, flat
 from scriptoptim._optim.sync import counts
@@ -27,7 +26,8 @@ def finish(mirror: Mirror, state_dict: StateDict, expand: bool) -> None:
     with mirror.hub.lock:
         state = state_dict["state"]
         state.update({key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)})
-        (compact.expand if expand else compact.add_counts)(state_dict, mirror.groups.live, mirror.states)
+        if expand:
+            compact.expand(state_dict, mirror.groups.live, mirror.states)
         if mirror.groups.schedule is not None or mirror.settings()["skip_nonfinite"]:
             state_dict["param_groups"][0][PROGRESS] = json.dumps(mirror.editor.get_progress())
 
@@ -77,7 +77,7 @@ def load(mirror: Mirror, state_dict: StateDict) -> None:
     entries = [state_dict["state"].get(key, {}) for key in ids]
     tensors = list(map(translator.tensors, entries))
     rows = [translator.row(entry, own, 0.0) for entry, own in zip(entries, tensors, strict=True)]
-    shows_counts = not translator.hides_counts or any(map(rounds_at_random, saved))
+    shows_counts = not translator.hides_counts or any(map(mirror.spec.codec.storage, saved))
     own_keys = translator.keys.union(translator.traits.scalar_names if shows_counts else ())
     notes = [{key: value for key, value in entry.items() if key not in own_keys} for entry in entries]
     for index, (own, other) in enumerate(zip(tensors, notes, strict=True)):

@@ -1,4 +1,4 @@
-"""What `state_dtype` and `stochastic_rounding` change in a state dict."""
+"""Widens the compact state of a state dict, for torch.optim to load."""
 
 import functools
 from collections.abc import Iterator
@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scriptoptim._optim.options import rounds_at_random
 from scriptoptim._optim.settings import STORAGE
 from scriptoptim._optim.sync import coded
 from scriptoptim._optim.sync.aliases import has_shards
@@ -21,15 +20,6 @@ def _listed(state_dict: dict[str, Any], groups: list[Group]) -> Iterator[tuple[A
     for saved, group in zip(state_dict["param_groups"], groups, strict=True):
         for key, param in zip(saved["params"], group["params"], strict=True):
             yield key, param, group
-
-
-def add_counts(state_dict: dict[str, Any], groups: list[Group], states: States) -> None:
-    """The random bits follow from a parameter's count, which torch's SGD, for one, does not keep."""
-    if states.translator.hides_counts and any(map(rounds_at_random, groups)):
-        counts = states.view.table[:, 0].cpu()
-        for key, param, group in _listed(state_dict, groups):
-            if rounds_at_random(group) and (count := counts[states.view.places[id(param)]]) > 0:
-                state_dict["state"].setdefault(key, {})["step"] = count.clone()
 
 
 def _widened(param: Tensor, values: Tensor, scales: Tensor | None = None, *, dtype: torch.dtype) -> Tensor:

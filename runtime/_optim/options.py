@@ -7,6 +7,7 @@ from typing import Any
 
 from scriptoptim._optim.settings import DECLARED, STORAGE
 from scriptoptim._optim.values import PLAIN_NUMBERS, Group, Options, changes, in_form_of, number, same
+from scriptoptim.scripted.storage import choose_rounding
 
 # Accepted for torch.optim's sake. They do not choose the kernel.
 HINTS = ("foreach", "fused", "capturable", "differentiable")
@@ -23,6 +24,8 @@ class Codec:
     # For each key that takes words, the flags that each word stands for.
     words: Mapping[str, Mapping[str | None, Options]] = field(default_factory=dict)
     wrong_word: type[Exception] = ValueError
+    # What `stochastic_rounding=None` means without a `state_dtype`. A namesake keeps torch's arithmetic.
+    rounds_at_random: bool = False
 
     def label(self, name: str) -> str:
         """As user code writes it."""
@@ -73,6 +76,17 @@ class Codec:
                     options[name] = self.encode_one(name, each)
         return options
 
+    def storage(self, group: Group) -> Options:
+        """The options that say how the group's numbers are stored. Those that it lacks are off."""
+        options = self.encode(group, [name for name in STORAGE if group.get(name) is not None])
+        choose_rounding(options, self.rounds_at_random)
+        return options
+
+    def edits(self, known: Options, encoded: Options, group: Group) -> Options:
+        """What `encoded`, which is some of the group's options, changes."""
+        off = {name: 0.0 for name in STORAGE if name in known}
+        return changes(known, encoded | off | self.storage(group))
+
     def put(self, group: Group, name: str, value: Any) -> None:
         for key, names in self.parts.items():
             if name in names and key in group:
@@ -98,12 +112,3 @@ class Codec:
             group[name] = in_form_of(group[name], value)
         else:
             self.put(group, name, in_form_of(self.by_name(group, self.parts).get(name), value))
-
-
-def edits(known: Options, encoded: Options, group: Group) -> Options:
-    """What `encoded` changes. A storage option that has left the group is off."""
-    return changes(known, encoded | {name: 0.0 for name in STORAGE if name in known and name not in group})
-
-
-def rounds_at_random(group: Group) -> bool:
-    return bool(group.get("stochastic_rounding")) or group.get("state_dtype") == "8bit"

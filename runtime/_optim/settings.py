@@ -57,18 +57,20 @@ def _either(words: list[str]) -> str:
 
 _FLAG = {False: 0.0, True: 1.0, None: 0.0}
 _BITS = {None: 0.0, torch.float32: 32.0, torch.bfloat16: 16.0, "8bit": 8.0}
+# Trainer and DeepSpeed write 0 for no clipping. Here it would zero every gradient.
+_LIMIT = bounded(above=0)._replace(message="NAME is VALUE, but must be above 0, or None for no clipping")
 
 
 class Common(TypedDict, total=False):
     kernel: str
     schedule: Schedule | None
-    max_grad_norm: Annotated[float | None, Declared("engine", {None: math.nan}, bounded(least=0))]
+    max_grad_norm: Annotated[float | None, Declared("engine", {None: math.nan}, _LIMIT)]
     skip_nonfinite: Annotated[bool, Declared("engine", _FLAG)]
     master_weights: Annotated[bool, Declared("part", _FLAG)]
     state_dtype: Annotated[
         torch.dtype | Literal["8bit"] | None, Declared("group", _BITS, wanted="8, 16 or 32 bits, or 0")
     ]
-    stochastic_rounding: Annotated[bool, Declared("group", _FLAG)]
+    stochastic_rounding: Annotated[bool | None, Declared("group", _FLAG)]
 
 
 DECLARED: dict[str, Declared] = {

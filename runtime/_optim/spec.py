@@ -76,9 +76,12 @@ class Spec:
 
     def defaults(self, arguments: Group) -> Group:
         """Checks a constructor's arguments, and adds the options that follow from them."""
-        optional = (*self.unlisted, *settings.STORAGE)
         options = self.check_ranges(arguments, arguments)
-        defaults = {key: value for key, value in arguments.items() if key not in optional or value}
+        defaults = {
+            key: value
+            for key, value in arguments.items()
+            if (value is not None if key in settings.STORAGE else key not in self.unlisted or value)
+        }
         defaults.update(self.fixed | self.kept)
         self.derive(results := options.copy())
         for name, value in changes(options, results).items():
@@ -96,7 +99,7 @@ class Spec:
                 f"a group has {name}={value!r}, but the optimizer was built without: "
                 f"build one with {name}={value!r}, and load_state_dict"
             )
-        options = self.codec.encode(group, keys)
+        options = self.codec.encode(group, keys) | self.codec.storage(group)
         for name in settings.STORAGE:
             if name in options:
                 check_range(self.all_ranges[name], name, options[name])

@@ -34,9 +34,10 @@ def options_maker(cls: type[Optimizer]) -> jit.ScriptModule:
         nones=dict(codec.nones),
         ranges=spec.all_ranges,
         added=codec.encode(spec.fixed | spec.kept, [*spec.fixed, *spec.kept]),
-        unlisted=[*spec.unlisted, *settings.STORAGE],
+        unlisted=list(spec.unlisted),
         settings=list(settings.NUMBERS),
         storage=list(settings.STORAGE),
+        rounds_at_random=codec.rounds_at_random,
         variant=spec.variant.option if spec.variant else "",
         schedule_keys=list(schedules.Schedule._group_keys),
     )

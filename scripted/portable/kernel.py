@@ -13,7 +13,12 @@ from scriptoptim.scripted.portable.totals import Measuring
 from scriptoptim.scripted.portable.update import RuleCalls, Update
 from scriptoptim.scripted.protocols import Adapting, Fused, OnDevice, Rule
 from scriptoptim.scripted.state.store import Store
-from scriptoptim.scripted.tensors import as_real, in_inference_mode
+from scriptoptim.scripted.tensors import as_real, in_inference_mode, is_half
+
+
+def _has_halves(store: Store, cohort: Cohort) -> bool:
+    index = cohort.loose[0] if len(cohort.loose) > 0 else cohort.packs[0].indices[0]
+    return is_half(store.params[index]) or any([is_half(value) for value in store.state[index].values()])
 
 
 def _present(grads: list[Tensor | None], indices: list[int]) -> list[int]:
@@ -142,6 +147,8 @@ class Portable:
                 update = Update(
                     RuleCalls(rule, fused, store, cohort.group, cohort.keys, cohort.scalars, factor, divisor)
                 )
+                if update.stochastic and update.options.get("state_dtype", 0.0) == 0.0:
+                    update.compact = _has_halves(store, cohort)
                 for pack in cohort.packs:
                     pack.step(update, self.compact, bump_versions)
                 if len(cohort.loose) > 0:

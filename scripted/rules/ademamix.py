@@ -1,10 +1,9 @@
 import math
 
-import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.moments import bias, zero_moments
+from scriptoptim.scripted.rules.moments import bias, zero_moments_with_range, zeros_with_range
 
 
 class AdEMAMix:
@@ -21,8 +20,8 @@ class AdEMAMix:
         pass
 
     def init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
-        state = zero_moments(param)
-        state["exp_avg_slow"] = torch.zeros_like(param)
+        state = zero_moments_with_range(param)
+        state["exp_avg_slow"] = zeros_with_range(param)
         return state
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch, Tensors
-from scriptoptim.scripted.rules.moments import bias, zero_moments
+from scriptoptim.scripted.rules.moments import bias, zero_moments_with_range
 from scriptoptim.scripted.rules.trust import cautious, ratio
 
 
@@ -22,7 +22,7 @@ class LAMB:
         pass
 
     def init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
-        return zero_moments(param)
+        return zero_moments_with_range(param)
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
         lr, decay, beta1, beta2 = options["lr"], options["weight_decay"], options["beta1"], options["beta2"]

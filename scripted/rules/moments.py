@@ -12,6 +12,15 @@ def zero_moments(param: Tensor) -> dict[str, Tensor]:
     return {"exp_avg": torch.zeros_like(param), "exp_avg_sq": torch.zeros_like(param)}
 
 
+def zeros_with_range(like: Tensor) -> Tensor:
+    """In float16 the square of a usual gradient underflows. torch's namesakes must live with that."""
+    return torch.zeros_like(like, dtype=torch.float32 if like.dtype == torch.float16 else like.dtype)
+
+
+def zero_moments_with_range(param: Tensor) -> dict[str, Tensor]:
+    return {"exp_avg": zeros_with_range(param), "exp_avg_sq": zeros_with_range(param)}
+
+
 def moments(batch: Batch, grads: Tensors, options: dict[str, float]) -> tuple[Tensors, Tensors]:
     """m = beta1 m + (1 - beta1) g;  v = beta2 v + (1 - beta2) g^2"""
     m, v = batch.state["exp_avg"], batch.state["exp_avg_sq"]

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch, Tensors
-from scriptoptim.scripted.rules.moments import bias
+from scriptoptim.scripted.rules.moments import bias, zeros_with_range
 
 
 def _beta3(options: dict[str, float]) -> float:
@@ -43,9 +43,9 @@ def terms(batch: Batch, params: Tensors, grads: Tensors, options: dict[str, floa
 
 
 def first_state(param: Tensor, sampled: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
-    state = {"s": torch.zeros_like(sampled), "p0": sampled.clone(), "exp_avg_sq": torch.zeros_like(param)}
+    state = {"s": zeros_with_range(sampled), "p0": sampled.clone(), "exp_avg_sq": zeros_with_range(param)}
     if options["beta1"] > 0.0:
-        state["exp_avg"] = torch.zeros_like(param)
+        state["exp_avg"] = zeros_with_range(param)
     return state
 
 
@@ -62,8 +62,8 @@ def descend(batch: Batch, g: Tensors, options: dict[str, float]) -> None:
             torch._foreach_mul_(u, beta1)
             torch._foreach_add_(u, g, alpha=d * (1.0 - beta1))
     else:
-        u = torch._foreach_mul(g, options["d"] if learns else 0.0)
-    rate = options["dlr"] if options["d_denom"] != 0.0 else 0.0
+        u = torch._foreach_mul(g, options["d"])
+    rate = options["dlr"] if learns and options["d_denom"] != 0.0 else 0.0
     if options["weight_decay"] != 0.0 and options["decouple"] != 0.0:
         torch._foreach_mul_(p, 1.0 - options["weight_decay"] * rate)
     roots = torch._foreach_sqrt(v)

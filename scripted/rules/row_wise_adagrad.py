@@ -12,6 +12,7 @@ class RowWiseAdagrad:
     """
 
     sparse = True
+    weights = ("sum",)  # A vector's has its shape, and would be narrowed.
 
     def __init__(self) -> None:
         pass

@@ -1,8 +1,7 @@
-import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.moments import bias
+from scriptoptim.scripted.rules.moments import bias, zeros_with_range
 
 
 def _weight(options: dict[str, float]) -> float:
@@ -25,7 +24,7 @@ class ScheduleFreeAdamW:
         pass
 
     def init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
-        return {"z": param.clone(), "exp_avg_sq": torch.zeros_like(param)}
+        return {"z": param.clone(), "exp_avg_sq": zeros_with_range(param)}
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
         lr, beta1, beta2 = options["scheduled_lr"], options["beta1"], options["beta2"]

@@ -2,7 +2,7 @@ from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
 from scriptoptim.scripted.rules.decay import decay_by_rate
-from scriptoptim.scripted.rules.moments import bias, zero_moments
+from scriptoptim.scripted.rules.moments import bias, zero_moments_with_range
 
 
 class StableAdamW:
@@ -19,7 +19,7 @@ class StableAdamW:
         pass
 
     def init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
-        return zero_moments(param)
+        return zero_moments_with_range(param)
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
         beta1, beta2, eps = options["beta1"], options["beta2"], options["eps"]

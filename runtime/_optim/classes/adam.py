@@ -189,7 +189,7 @@ class StableAdamW(Optimizer):
     _spec = Spec(
         "StableAdamW",
         stable_adamw.StableAdamW,
-        codec=Codec(nones={"max_lr": 0.0}),
+        codec=Codec(nones={"max_lr": 0.0}, rounds_at_random=True),
         derive=derived.first_rate_if_decoupled,
     )
 
@@ -217,7 +217,9 @@ class AdEMAMix(Optimizer):
     _spec = Spec(
         "AdEMAMix",
         ademamix.AdEMAMix,
-        codec=Codec({"betas": ("beta1", "beta2", "beta3")}, nones={"t_alpha_beta3": 0.0}),
+        codec=Codec(
+            {"betas": ("beta1", "beta2", "beta3")}, nones={"t_alpha_beta3": 0.0}, rounds_at_random=True
+        ),
         ranges=dict.fromkeys(("alpha", "t_alpha_beta3"), NOT_NEGATIVE),
     )
 

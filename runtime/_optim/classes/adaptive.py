@@ -71,6 +71,7 @@ class RowWiseAdagrad(Optimizer):
     _spec = Spec(
         "RowWiseAdagrad",
         row_wise_adagrad.RowWiseAdagrad,
+        codec=Codec(rounds_at_random=True),
         ranges={"initial_accumulator_value": NOT_NEGATIVE},
         eager_state=True,
     )

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.classes.sgd import Momentum
+from scriptoptim._optim.options import Codec
 from scriptoptim._optim.spec import NOT_NEGATIVE, Spec, arguments
 from scriptoptim.scripted.rules import (
     derived,
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 class LAMB(Optimizer):
     """You et al., 2020. With `corrected_weight_decay`, decay goes by lr^2 over the first lr."""
 
-    _spec = Spec("LAMB", lamb.LAMB, derive=derived.first_rate)
+    _spec = Spec("LAMB", lamb.LAMB, codec=Codec(rounds_at_random=True), derive=derived.first_rate)
 
     def __init__(
         self,
@@ -51,6 +52,7 @@ class LARS(Optimizer):
     _spec = Spec(
         "LARS",
         lars.LARS,
+        codec=Codec(rounds_at_random=True),
         entries=Momentum("hidden"),
         ranges={"trust_coeff": NOT_NEGATIVE},
         derive=derived.check_nesterov,

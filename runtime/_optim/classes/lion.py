@@ -20,7 +20,10 @@ class Lion(Optimizer):
     """Chen et al., 2023, with torch-optimi's arguments."""
 
     _spec = Spec(
-        "Lion", lion.Lion, codec=Codec(nones={"max_lr": 0.0}), derive=derived.first_rate_if_decoupled
+        "Lion",
+        lion.Lion,
+        codec=Codec(nones={"max_lr": 0.0}, rounds_at_random=True),
+        derive=derived.first_rate_if_decoupled,
     )
 
     def __init__(

@@ -31,6 +31,7 @@ class ScheduleFreeAdamW(Optimizer):
     _spec = Spec(
         "ScheduleFreeAdamW",
         schedule_free.ScheduleFreeAdamW,
+        codec=Codec(rounds_at_random=True),
         ranges={"warmup_steps": NOT_NEGATIVE, "beta1": bounded(above=0, below=1)},
         kept={"k": 0, "train_mode": False, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0},
     )
@@ -81,7 +82,7 @@ class Prodigy(Optimizer):
         "Prodigy",
         prodigy.Prodigy,
         variant=Variant("slice_p", 1, sliced_prodigy.SlicedProdigy),
-        codec=Codec(nones={"beta3": math.nan}),
+        codec=Codec(nones={"beta3": math.nan}, rounds_at_random=True),
         ranges={
             **dict.fromkeys(("lr", "eps", "d0", "d_coef"), POSITIVE),
             "beta3": bounded(least=0, most=1),

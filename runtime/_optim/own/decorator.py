@@ -29,7 +29,8 @@ def _codec_for(defaults: Group) -> Codec:
     if twice := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"the rule would read two of its options as '{twice[0]}'")
     named = Codec(parts).by_name(defaults, defaults)
-    return Codec(parts, nones={name: math.nan for name, value in named.items() if value is None})
+    nones = {name: math.nan for name, value in named.items() if value is None}
+    return Codec(parts, nones, rounds_at_random=True)
 
 
 class _OwnOptimizer(Optimizer):

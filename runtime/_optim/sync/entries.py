@@ -1,6 +1,7 @@
 """Translates between a parameter's entry in `opt.state` and the engine's tensors and scalars."""
 
 import contextlib
+import copy
 from typing import Any, Literal
 
 import torch
@@ -51,6 +52,12 @@ class Translator:
         self.counts = traits.scalar_names if entries.shows_scalars_as == "tensors" else []
         self.keys = {"master_param", *entries.keys}
         self._tried: set[tuple[bool, ...]] = set()
+
+    def showing_steps(self) -> "Translator":
+        """For a rule that hides its counts, as torch's SGD has none, once random bits follow from them."""
+        shown = copy.copy(self)
+        shown.counts = ["step"]
+        return shown
 
     def learn_keys(self, all_options: list[Options]) -> None:
         """From `init`, also with every option on, since one may be switched on later."""

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from scriptoptim._optim import settings
-from scriptoptim._optim.options import edits
 from scriptoptim._optim.spec import Spec
 from scriptoptim._optim.values import Group, Options, changes, identical, is_mutable
 from scriptoptim.schedules import Schedule
@@ -132,7 +131,7 @@ class Groups:
         mutable = any(map(is_mutable, map(edited.get, self.keys.keys() & edited.keys())))
         if unread:
             edited.pop("lr", None)
-        return edits(seen.options, self.encode(edited), group), mutable
+        return self.spec.codec.edits(seen.options, self.encode(edited), group), mutable
 
     def push(self, indices: list[int], unread: Container[int]) -> int:
         """Gives the engine what has changed in these groups, and returns how far that has raised its

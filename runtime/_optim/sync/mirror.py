@@ -17,9 +17,11 @@ from scriptoptim._optim.sync.aliases import ALIASES, DIRECT, has_shards
 from scriptoptim._optim.sync.groups import Groups
 from scriptoptim._optim.sync.state import States
 from scriptoptim._optim.sync.view import Listing
-from scriptoptim._optim.values import Group
+from scriptoptim._optim.values import Group, Options
 from scriptoptim.schedules import Schedule
 from scriptoptim.scripted.ranges import check_range
+from scriptoptim.scripted.storage import draws_random_bits
+from scriptoptim.scripted.tensors import is_half
 
 _FUTURE = torch.__future__
 
@@ -61,6 +63,10 @@ def _names(group: Group) -> list[str]:
         name if name.isprintable() else "".join(letter if letter.isprintable() else " " for letter in name)
         for name in map(str, given)
     ]
+
+
+def _draws_random_bits(options: Options, params: list[Tensor] | None) -> bool:
+    return draws_random_bits(options, True) and draws_random_bits(options, any(map(is_half, params or ())))
 
 
 class Mirror:
@@ -197,6 +203,12 @@ class Mirror:
 
     # From the engine to Python.
 
+    def _show_steps_if_needed(self) -> None:
+        states, translator = self.states, self.states.translator
+        if translator.hides_counts and not translator.counts:
+            if any(_draws_random_bits(seen.options, seen.params) for seen in self.groups.seen):
+                states.translator, states.revision = translator.showing_steps(), -1
+
     def pull(self, revision: int = -1) -> None:
         """`revision` spares asking the engine for it."""
         states = self.states
@@ -206,6 +218,7 @@ class Mirror:
                 self.groups.pull(all_options, progress)
                 whole = True
                 if tensors_revision != states.revision:
+                    self._show_steps_if_needed()
                     with torch.inference_mode(False):
                         whole = states.pull(tensors_revision, self.native and not self.hub.handed_out)
                 self.revision = revision if whole else -(2**62)

@@ -101,7 +101,7 @@ class States:
         if tensors or step > 0 or ("step" in shown and table is self.view.table):
             for column, name in enumerate(translator.counts):
                 if cells is not None:
-                    contents[name] = cells[index * len(translator.counts) + column]
+                    contents[name] = cells[index * table.size(1) + column]
                 else:
                     contents[name] = (
                         shown[name] if isinstance(shown.get(name), Tensor) else cell(table, (index, column))
@@ -109,7 +109,7 @@ class States:
             if translator.copies_counts:
                 contents["step"] = int(step)
         contents.update(translator.show(listing.aliases.out_of_engine(listing.params[index], tensors)))
-        scalars = () if translator.hides_counts else translator.traits.scalar_names
+        scalars = translator.counts if translator.hides_counts else translator.traits.scalar_names
         if shown:
             contents.update(
                 (key, value)

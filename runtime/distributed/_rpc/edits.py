@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scriptoptim._optim.options import Codec, edits
-from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim.options import Codec
 from scriptoptim._optim.values import Group, changes, identical, is_mutable
 
 # One dict for each group, in a codec's encoding.
@@ -66,15 +65,13 @@ class Edits:
 
     def _encode(self, group: Group) -> dict[str, Any]:
         codec = self._codec
-        return (
-            codec.encode(group)
-            if isinstance(codec, Pickled)
-            else codec.encode(group, [*self._keys, *STORAGE])
-        )
+        if isinstance(codec, Pickled):
+            return codec.encode(group)
+        return codec.encode(group, self._keys) | codec.storage(group)
 
     def _edits(self, known: dict[str, Any], group: Group) -> dict[str, Any]:
-        encoded = self._encode(group)
-        return changes(known, encoded) if isinstance(self._codec, Pickled) else edits(known, encoded, group)
+        codec, encoded = self._codec, self._encode(group)
+        return changes(known, encoded) if isinstance(codec, Pickled) else codec.edits(known, encoded, group)
 
     def take(self, groups: list[Group]) -> Options | None:
         """What the owners lack, or None. Until it is confirmed, they may hold either value."""
