@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from scriptoptim import _forks
-from scriptoptim._facts import engine_of, lock_owners, sources_of, state_tensors
+from scriptoptim._facts import engine_of, lock_owners, needs_cuda_kernel, sources_of, state_tensors
 from scriptoptim._files.archive import check_loadable, damaged_record
 from scriptoptim._files.atomic import replacing
 from scriptoptim._files.omissions import omissions
@@ -137,7 +137,9 @@ def _attach(engine: Any, kernel: str) -> bool:
     sources, params, lacking, native = sources_of(engine), engine.params(), [], False
     for source in sources:
         try:
-            native |= kernels.attach(source, source.module._c, params, kernel, announce=False)
+            native |= kernels.attach(
+                source, source.module._c, params, kernel, needs_cuda_kernel(engine), announce=False
+            )
         except BuildError as error:
             if not isinstance(error.__context__, NoKernel):
                 raise

@@ -31,6 +31,11 @@ def searches(engine: Any) -> bool:
     return bool(engine._searches() if engine.format > 1 else json.loads(engine.describe())["rule"] == "LBFGS")
 
 
+def needs_cuda_kernel(engine: Any) -> bool:
+    """Whether the portable kernel would take thousands of launches."""
+    return engine.format >= 3 and bool(engine._draws_random_bits())
+
+
 def _old_parts(engine: Any) -> list[Any]:
     """Before format 3, a combination's parts were whole engines."""
     return list(engine.parts.children()) if hasattr(engine, "parts") else [engine]

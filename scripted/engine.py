@@ -18,6 +18,8 @@ from scriptoptim.scripted.step.checks import check_replacement
 from scriptoptim.scripted.step.gpu_step import Gpu
 from scriptoptim.scripted.step.local_step import check, check_count, measure
 from scriptoptim.scripted.step.search_step import search_step
+from scriptoptim.scripted.storage import draws_random_bits
+from scriptoptim.scripted.tensors import is_half
 
 FORMAT = 3
 
@@ -241,6 +243,15 @@ class Engine(nn.Module):
     def _sums_over_all(self) -> bool:
         """Whether a rule is wrong for an engine that has only some of the parameters."""
         return any([part.store.traits.sums_over_all for part in self._parts()])
+
+    @export
+    def _draws_random_bits(self) -> bool:
+        draws = False
+        with self.shared.lock:
+            for part in self._parts():
+                for param, group in zip(part.store.params, part.store.groups):
+                    draws = draws or draws_random_bits(part.store.options[group], is_half(param))
+        return draws
 
     @export
     def _rule_names(self) -> list[str]:

@@ -22,7 +22,7 @@ __all__ = ["attach", "attach_mutex", "build_kernel", "build_library", "requested
 _log = logging.getLogger("scriptoptim")
 
 # `Gpu`, of cpp/native/native.h.
-_IF_POSSIBLE, _REQUIRED = range(2)
+_NEVER, _IF_POSSIBLE, _REQUIRED = range(3)
 
 # The latest, by the cache's folder and the module's type, which the parts of one optimizer class share.
 _found: collections.deque[tuple[Path, torch.Type, Path]] = collections.deque(maxlen=32)
@@ -39,13 +39,15 @@ def requested(kernel: str) -> str:
     return kernel
 
 
-def _check_devices(params: list[torch.Tensor]) -> None:
+def _check_devices(params: list[torch.Tensor], gpu: int) -> None:
     if not params or any(param.is_cpu for param in params):
         return
     if not any(param.is_cuda for param in params):
         raise NoKernel(
             f"the native kernel runs on the CPU and CUDA, and the parameters are on {params[0].device}"
         )
+    if gpu == _NEVER:
+        raise NoKernel("the CUDA kernel has never run on a real GPU; to try it, pass kernel='native'")
     if torch.version.hip:
         raise NoKernel("the native kernel is for NVIDIA's GPUs, and this torch is built for ROCm")
 
@@ -74,18 +76,22 @@ def _tell_gaps(source: Source, params: list[torch.Tensor]) -> None:
         _tell_once(f"{subject}: {gaps[rank]}", logging.WARNING)
 
 
-def attach(source: Source, target: Any, params: list[torch.Tensor], kernel: str, announce: bool) -> bool:
+def attach(
+    source: Source, target: Any, params: list[torch.Tensor], kernel: str, on_gpu: bool, announce: bool
+) -> bool:
     """Gives `target`, which is the source's module or a copy, the kernel that was asked for.
 
-    True if that is native.
+    True if that is native. `on_gpu` makes "auto" choose it for CUDA tensors too, where the portable kernel
+    cannot serve.
     """
     kernel = requested(kernel)
     if kernel == "portable":
         return False
+    gpu = _REQUIRED if kernel == "native" else _IF_POSSIBLE if on_gpu else _NEVER
     try:
-        _check_devices(params)
+        _check_devices(params, gpu)
         path = _kernel_for(source)  # This loads the library.
-        torch.ops.scriptoptim.attach(target, str(path), _REQUIRED if kernel == "native" else _IF_POSSIBLE)
+        torch.ops.scriptoptim.attach(target, str(path), gpu)
     except BuildError as error:
         if kernel == "native":
             raise BuildError(f"the native kernel cannot be had: {error}") from None

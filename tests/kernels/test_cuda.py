@@ -25,12 +25,22 @@ def tensors(device="cuda", sizes=(3, 2049, 67, 20_000)):
 @pytest.mark.parametrize(
     "options", [{}, {"capturable": True}, {"state_dtype": "8bit"}, {"stochastic_rounding": True}], ids=str
 )
-def test_auto_chooses_it(options, monkeypatch):
+def test_auto_chooses_it_where_the_portable_kernel_cannot_serve(options, monkeypatch):
     monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
     params = [param.bfloat16() for param in tensors()]
     opt = so.AdamW(params, **options)
     opt.step(grads=params)
-    assert_stepped(opt, "native", 4)
+    assert_stepped(opt, "native" if options else "portable", 4)
+    loaded = reloaded(opt, "auto")
+    loaded.step(params)
+    assert described(loaded)["last_step"]["native"] == (4 if options.keys() - {"capturable"} else 0)
+
+
+def test_auto_leaves_a_model_that_moves_to_the_gpu_to_the_portable_kernel(monkeypatch):
+    monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
+    opt = so.Adam((model := torch.nn.Linear(2, 3)).parameters())
+    opt.step(grads=[param.detach() for param in model.to("cuda").parameters()])
+    assert_stepped(opt, "portable", 2)
 
 
 @pytest.mark.parametrize("limit", [None, 0.5])
@@ -154,7 +164,7 @@ def test_a_failure_changes_nothing_if_native_was_asked_for_and_falls_back_if_not
         "torch._foreach_add_(p, g, alpha=-0.25)"
     )  # No other test has it, so nothing of it is loaded.
     params, grads = ([torch.ones(3), torch.ones(3, device="cuda")] for _ in range(2))
-    asked, opt = rule(params, kernel="native"), rule(params)
+    asked, opt = rule(params, kernel="native"), rule(params, state_dtype="8bit")
     with standin.switched_on(switch):
         with pytest.raises(RuntimeError, match=f"(?s)^the CUDA kernel cannot be had: {FAILURES[switch]}"):
             asked.step(grads=grads)

@@ -15,6 +15,12 @@ import scriptoptim as so
 
 pytestmark = pytest.mark.stand_in
 
+
+@pytest.fixture(autouse=True)
+def auto_is_auto(monkeypatch):
+    monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
+
+
 # GPT-2's 148 tensors, narrowed.
 WIDTH = 72
 NORM = [(WIDTH,), (WIDTH,)]
@@ -38,16 +44,16 @@ CASES = {
 }
 
 
-def steady_step(rule, dtype, options, kernel, shapes=SHAPES):
+def steady_step(rule, dtype, options, kernel, shapes=SHAPES, by_default=False):
     params = [torch.ones(shape, dtype=dtype, device="cuda") for shape in shapes]
     for param in params:
         param.grad = torch.ones_like(param)
-    opt = rule(params, kernel=kernel, **options)
+    opt = rule(params, kernel="auto" if by_default else kernel, **options)
     with standin.switched_on("only_counting"):
         for _ in range(3 if kernel == "portable" else 1):  # TorchScript fuses after its first calls.
             opt.step()
         counts = standin.counts_of(opt.step)
-    assert_stepped(opt, "portable" if kernel == "portable" else "native", len(params))
+    assert_stepped(opt, kernel, len(params))
     print(f"{counts.launches}, {counts.waits}, {counts.bytes / ELEMENTS:.0f}")
     return counts
 
@@ -59,10 +65,9 @@ def assert_within(counts, launches, waits, bytes_each):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_default_kernel(name, monkeypatch):
-    monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
+def test_the_cuda_kernel(name):
     *case, limits = CASES[name]
-    counts = steady_step(*case, "auto")
+    counts = steady_step(*case, "native", by_default=name in list(CASES)[7:])
     assert_within(counts, *limits)
     if name == "Adafactor":
         print(f"{counts.native_instructions / ELEMENTS:.0f} instructions")
@@ -86,9 +91,9 @@ PORTABLE_BYTES = {"AdamW, master weights": 66, "RMSprop in bf16": 86}
 
 
 @pytest.mark.parametrize("name", list(CASES)[:7])
-def test_the_portable_kernel(name):
+def test_the_default_kernel(name):
     *case, (launches, waits, bytes_each) = CASES[name]
-    step = functools.partial(steady_step, *case, "portable")
+    step = functools.partial(steady_step, *case, "portable", by_default=True)
     counts = with_fuser(step) if name == "AdamW, master weights" else step()
     assert_within(counts, launches, waits, PORTABLE_BYTES.get(name, bytes_each))
 

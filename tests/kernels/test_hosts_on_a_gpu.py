@@ -43,14 +43,18 @@ def test_the_runner(for_cpp, runner, tmp_path):
     job = save_job(tmp_path / "job.pt", model, native=True, max_grad_norm=1e3)
     flags = ["--batch-size", 10, "--no-shuffle", "--device", "cuda"]
     arguments = runner, job, save_data(tmp_path / "data.pt", data), tmp_path / "out.pt", *flags
-    assert train(*arguments, env=for_cpp)[-1]["last_step"] == {"native": 4, "portable": 0}
+    assert train(*arguments, env=for_cpp)[-1]["last_step"] == {"native": 0, "portable": 4}
+    assert train(*arguments, "--kernel", "native", env=for_cpp)[-1]["last_step"] == {
+        "native": 4,
+        "portable": 0,
+    }
     python_loop(model, torch.optim.Adam(model.parameters(), lr=0.01), data, 1, 10)
     torch.testing.assert_close(weights(tmp_path / "out.pt"), dict(model.state_dict()), check_device=False)
 
 
 @pytest.mark.stand_in
 def test_the_runner_says_when_the_driver_fails(for_cpp, runner, tmp_path):
-    job = save_job(tmp_path / "job.pt", classifier(), native=True)
+    job = save_job(tmp_path / "job.pt", classifier(), native=True, state_dtype="8bit")
     arguments = (
         runner,
         job,
@@ -68,7 +72,9 @@ def test_the_runner_says_when_the_driver_fails(for_cpp, runner, tmp_path):
 
 
 def test_the_server(for_cpp, processes, monkeypatch):
-    artifact = processes.save(so.SGD([torch.zeros(3000), torch.zeros(5)], lr=0.5, kernel="native"))
+    artifact = processes.save(
+        so.SGD([torch.zeros(3000), torch.zeros(5)], lr=0.5, kernel="native", state_dtype="8bit")
+    )
     for name, value in for_cpp.items():
         monkeypatch.setenv(name, value)
     with connect(processes.serve(artifact, "--device", "cuda", kernel="auto").address) as server:
@@ -84,7 +90,7 @@ def under_fsdp(rank, device):
 
     model, copy = classifier().to(device), classifier().to(device)
     fully_shard(model, mesh=init_device_mesh(device, (1,)))
-    ours = so.Adam(model.parameters(), lr=0.01)
+    ours = so.Adam(model.parameters(), lr=0.01, kernel="native")
     data = [tensor.to(device) for tensor in examples()]
     python_loop(model, ours, data, 1, 10)
     python_loop(copy, torch.optim.Adam(copy.parameters(), lr=0.01), data, 1, 10)
@@ -99,7 +105,7 @@ def as_an_owner(rank, device, folder):
         rpc.init_rpc("owner", rank=0, world_size=1, rpc_backend_options=options)
     try:
         param = torch.zeros(3000, device=device, requires_grad=True)
-        opt = DistributedOptimizer(so.SGD, [rpc.RRef(param)], lr=0.5)
+        opt = DistributedOptimizer(so.SGD, [rpc.RRef(param)], lr=0.5, kernel="native")
         for _ in range(3):
             with dist_autograd.context() as context:
                 dist_autograd.backward(context, [param.sum()])

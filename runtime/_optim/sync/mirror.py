@@ -92,7 +92,13 @@ class Mirror:
 
     def _attach(self, params: list[Tensor]) -> None:
         source, target = self.template.part, getattr(self.editor.engine.parts, "0")
-        self.native = kernels.attach(source, target, params, self.kernel, announce=not self.spec.built_in)
+        on_gpu = any(
+            group.get("capturable") or _draws_random_bits(self.spec.codec.storage(group), group["params"])
+            for group in self.groups.live
+        )
+        self.native = kernels.attach(
+            source, target, params, self.kernel, on_gpu, announce=not self.spec.built_in
+        )
         self.attaches_later = not self.native and any(param.is_meta for param in params)
 
     def configure(self, chosen: settings.Settings) -> None:
@@ -205,9 +211,9 @@ class Mirror:
 
     def _show_steps_if_needed(self) -> None:
         states, translator = self.states, self.states.translator
-        if translator.hides_counts and not translator.counts:
-            if any(_draws_random_bits(seen.options, seen.params) for seen in self.groups.seen):
-                states.translator, states.revision = translator.showing_steps(), -1
+        hidden = translator.hides_counts and not translator.counts
+        if hidden and any(_draws_random_bits(seen.options, seen.params) for seen in self.groups.seen):
+            states.translator, states.revision = translator.showing_steps(), -1
 
     def pull(self, revision: int = -1) -> None:
         """`revision` spares asking the engine for it."""

@@ -48,6 +48,8 @@ class Engine {
   }
   // Whether its rule is wrong unless it has all the parameters. Format 1 has no such rule.
   bool sums_over_all() const { return old::format_of(module_) > 1 && ask("_sums_over_all").toBool(); }
+  // Whether the portable kernel would take thousands of launches.
+  bool needs_cuda_kernel() const { return !old_ && ask("_draws_random_bits").toBool(); }
   // "min" or "max", or nothing if there is no schedule.
   std::string watched_metric() const {
     return old_ ? old::watched_metric(module_) : ask("_watched_metric").toStringRef();

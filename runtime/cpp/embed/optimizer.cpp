@@ -65,11 +65,13 @@ void copy_values(const std::vector<at::Tensor>& from, const std::vector<at::Tens
   for (size_t i = 0; i < from.size(); ++i) to[i].copy_(from[i]);
 }
 
-void attach_native(const torch::jit::Module& part, const std::vector<at::Tensor>& params, bool asked) {
-  const auto is_served = [](const at::Tensor& param) { return param.is_cpu() || param.is_cuda(); };
-  if (!params.empty() && std::ranges::none_of(params, is_served))
-    throw Error("it runs on the CPU and CUDA, and the parameters are on " + params.front().device().str());
-  const native::Gpu gpu = asked ? native::Gpu::kRequired : native::Gpu::kIfPossible;
+void attach_native(const torch::jit::Module& part, const std::vector<at::Tensor>& params, native::Gpu gpu) {
+  if (!params.empty() && std::ranges::none_of(params, &at::Tensor::is_cpu)) {
+    if (std::ranges::none_of(params, &at::Tensor::is_cuda))
+      throw Error("it runs on the CPU and CUDA, and the parameters are on " + params.front().device().str());
+    if (gpu == native::Gpu::kNever)
+      throw Error("the CUDA kernel has never run on a real GPU; to try it, ask for it");
+  }
   attach_best_kernel(part._ivalue(), fingerprint(part), gpu);
 }
 
@@ -98,9 +100,12 @@ Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string
   if (wanted == Kernel::Portable) return;
   const Engine engine(module_);
   const std::vector<torch::jit::Module> parts = engine.parts();
+  const native::Gpu gpu = wanted == Kernel::Native     ? native::Gpu::kRequired
+                          : engine.needs_cuda_kernel() ? native::Gpu::kIfPossible
+                                                       : native::Gpu::kNever;
   for (size_t place = 0; place < parts.size(); ++place) {
     try {
-      attach_native(parts[place], engine.params(), wanted == Kernel::Native);
+      attach_native(parts[place], engine.params(), gpu);
       kernel_ = "native";
     } catch (const std::exception& error) {
       if (!fallback_reason_.empty()) continue;

@@ -7,10 +7,11 @@
 
 namespace scriptoptim::native {
 
-// What a step does if the CUDA kernel cannot be had. _native/kernels.py passes these numbers.
+// Whether CUDA tensors get the CUDA kernel. _native/kernels.py passes these numbers.
 enum class Gpu {
-  kIfPossible,  // A warning says why, and the portable kernel goes on.
-  kRequired,    // It fails.
+  kNever,       // They are left to the portable kernel.
+  kIfPossible,  // If it cannot be had, a warning says why, and the portable kernel goes on.
+  kRequired,    // If it cannot be had, the step fails.
 };
 
 // Makes `module`, the object of one of an engine's parts, step on the kernel in the shared library at `path`.

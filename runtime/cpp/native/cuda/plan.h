@@ -147,7 +147,7 @@ class Plan {
 
   template <class Action>
   bool attempt(Action action) {
-    if (has_failed_) return false;
+    if (has_failed_ || policy_ == Gpu::kNever) return false;
     try {
       return action(), true;
     } catch (const std::runtime_error& error) {
