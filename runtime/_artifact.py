@@ -1,27 +1,31 @@
 """Saves and loads artifacts."""
 
+import contextlib
 import io
+import json
 import os
 import shutil
 import tempfile
-import warnings
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from scriptoptim import _forks
 from scriptoptim._facts import engine_of, lock_owners, needs_cuda_kernel, sources_of, state_tensors
 from scriptoptim._files.archive import check_loadable, damaged_record
 from scriptoptim._files.atomic import replacing
-from scriptoptim._files.omissions import omissions
+from scriptoptim._files.omissions import left_by_model, left_by_optimizer
 from scriptoptim._files.stream import write_module
 from scriptoptim._job import check_whole, make_job
 from scriptoptim._native import kernels
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._optim.base import Optimizer
+from scriptoptim._schedules import carrying
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.engine import FORMAT
 
@@ -34,11 +38,25 @@ def _is_artifact(module: Any) -> bool:
     return bool(module._c._has_method("describe"))
 
 
+@contextlib.contextmanager
+def _between_steps(engine: Any) -> Iterator[None]:
+    """Other threads' calls wait meanwhile."""
+    steps = json.loads(engine.describe())["steps"] if engine.format == 1 else None
+    with contextlib.ExitStack() as held:
+        for owner in lock_owners(engine):
+            owner._hold()
+            held.callback(owner._release, False)
+        yield
+    if steps is not None and steps != json.loads(engine.describe())["steps"]:
+        raise RuntimeError("another thread has stepped during the save, which format 1 cannot make wait")
+
+
 def _write_checked(module: jit.ScriptModule, file: IO[bytes]) -> None:
     engine = engine_of(module)
     state = state_tensors(engine)
     tensors = {*engine.params(), *state, *module.parameters(), *module.buffers(), *module.host_state.values()}
-    write_module(module, list(tensors), file)
+    with _between_steps(engine):
+        write_module(module, list(tensors), file)
     check_loadable(file)
 
 
@@ -62,35 +80,64 @@ def _write(module: jit.ScriptModule, path: Path) -> None:
         raise OSError(error.errno, f"cannot save the artifact: {error.strerror}", str(path)) from None
 
 
+def _module_to_save(module: Any, model: nn.Module | None, loss: Any) -> jit.ScriptModule:
+    if model is not None:
+        return make_job(engine_of(module), model, loss)
+    if loss is not None:
+        raise ValueError("a loss needs a model: pass model= too")
+    if engine_of(module) is not module:
+        check_whole(module)
+    return module  # type: ignore[no-any-return]
+
+
+def _steps_under(opt: Optimizer, scheduler: Any) -> int:
+    drivers = [each._driver for each in (opt, *vars(opt).get("parts", ()))]
+    before = [known.steps for each in drivers for known in each.schedulers if known.reference() is scheduler]
+    return int(opt._driver.engine._steps()) - min(before, default=0)
+
+
 def save(
-    source: Optimizer | jit.ScriptModule, path: File, *, model: nn.Module | None = None, loss: Any = None
+    source: Optimizer | jit.ScriptModule,
+    path: File,
+    *,
+    model: nn.Module | None = None,
+    loss: Any = None,
+    scheduler: LRScheduler | None = None,
+    leave_python: bool = False,
 ) -> None:
     """Writes an optimizer, a loaded artifact or, with `model`, a whole training job.
 
     The file appears whole or not at all. `loss(output, target)` is a module or a function that scripts;
-    without it the model's output is the loss.
+    without it the model's output is the loss. `scheduler` is one of torch's, which the file then has as its
+    schedule. Any other scheduler, hook or overridden `step` is an error, unless `leave_python`.
     """
-    module = source.module if isinstance(source, Optimizer) else source
-    if not _is_artifact(module):
+    opt = source if isinstance(source, Optimizer) else None
+    if opt is None and not _is_artifact(source):
         raise TypeError(
             f"cannot save a {torch.typename(source)}: pass a scriptoptim optimizer or a loaded artifact"
         )
-    if model is not None:
-        module = make_job(engine_of(module), model, loss)
-    elif loss is not None:
-        raise ValueError("a loss needs a model: pass model= too")
-    elif engine_of(module) is not module:
-        check_whole(module)
-    if isinstance(source, Optimizer) and (lacking := omissions(source)):
-        warnings.warn(
-            f"an artifact holds no Python, so this one lacks {'; and '.join(lacking)}", stacklevel=2
-        )
-    if isinstance(path, str | os.PathLike):
-        _write(module, Path(path))
-    else:
-        _write_to_stream(module, path)
-    if isinstance(source, Optimizer):
-        source._driver.sync()  # Lets go of the parameters, if torch is set to swap them.
+    if opt is None and scheduler is not None:
+        raise ValueError("a scheduler drives an optimizer, and this is an artifact: save that optimizer")
+    with contextlib.ExitStack() as meanwhile:
+        if opt is not None:
+            meanwhile.enter_context(opt._driver.mirrors[0].hub.lock)
+            meanwhile.callback(opt._driver.sync)  # Lets go of the parameters, if torch is set to swap them.
+        module = _module_to_save(opt.module if opt else source, model, loss)
+        lacking = left_by_model(module if model is None else model)
+        if opt is not None:
+            if scheduler is not None:
+                steps = _steps_under(opt, scheduler)
+                meanwhile.enter_context(carrying.carried(scheduler, opt._driver.mirrors, steps))
+            lacking += left_by_optimizer(opt, [] if scheduler is None else carrying.tree(scheduler))
+        if lacking and not leave_python:
+            raise ValueError(
+                f"an artifact holds no Python, so this one would lack {'; and '.join(lacking)}. "
+                "To save it all the same, pass leave_python=True"
+            )
+        if isinstance(path, str | os.PathLike):
+            _write(module, Path(path))
+        else:
+            _write_to_stream(module, path)
 
 
 def _verify(file: str | IO[bytes], name: str) -> None:

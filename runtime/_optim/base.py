@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
+from torch.optim import lr_scheduler
 from torch.optim import optimizer as torch_optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from scriptoptim._errors import plain_errors
 from scriptoptim._optim import capture, checkpoint, settings
@@ -35,7 +35,7 @@ _traces_calls = torch._C._dynamo.eval_frame.get_eval_frame_callback
 _profiler_enabled = torch.autograd._profiler_enabled
 _PRE_HOOKS = torch_optimizer._global_optimizer_pre_hooks
 _POST_HOOKS = torch_optimizer._global_optimizer_post_hooks
-_PLATEAU_INIT = ReduceLROnPlateau.__init__.__code__
+_SCHEDULERS = vars(lr_scheduler)
 
 
 def _bare(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,10 +146,10 @@ class Optimizer(_Torch):
         return mirror
 
     def _note_reader(self) -> None:
-        """`save` must know of any scheduler, and this one leaves no mark on its optimizer but that it
-        reads the groups."""
-        if not _is_compiling() and sys._getframe(2).f_code is _PLATEAU_INIT:
-            self._driver.has_plateau_scheduler = True
+        """torch's schedulers do not announce themselves, but each reads the groups when it is built."""
+        frame = None if _is_compiling() else sys._getframe(2)
+        if frame and frame.f_globals is _SCHEDULERS and frame.f_code.co_name == "__init__":
+            self._driver.note_scheduler(frame.f_locals["self"])
 
     @property
     def _step_supports_amp_scaling(self) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from scriptoptim._optim import compact
+from scriptoptim._optim import compact, foreign
 from scriptoptim._optim.settings import STORAGE
 from scriptoptim._optim.state_dicts import StateDict, check_fits, flat
 from scriptoptim._optim.sync import counts
@@ -68,6 +68,7 @@ def load(mirror: Mirror, state_dict: StateDict) -> None:
     groups, states, translator = mirror.groups, mirror.states, mirror.states.translator
     check_fits(state_dict, groups.live)
     mirror.push(with_state=False)
+    state_dict = foreign.as_ours(mirror, state_dict)
     saved, listing = state_dict["param_groups"], states.view.listing
     merged = _merged(mirror, saved)
     options = [seen.options | groups.encode(group) for seen, group in zip(groups.seen, merged, strict=True)]
@@ -80,15 +81,8 @@ def load(mirror: Mirror, state_dict: StateDict) -> None:
     shows_counts = not translator.hides_counts or any(map(mirror.spec.codec.storage, saved))
     own_keys = translator.keys.union(translator.traits.scalar_names if shows_counts else ())
     notes = [{key: value for key, value in entry.items() if key not in own_keys} for entry in entries]
-    for index, (own, other) in enumerate(zip(tensors, notes, strict=True)):
-        if other:
-            # Other keys alone may be user code's notes on a parameter that has not been stepped yet.
-            stepped = "step" in entries[index] or "momentum_buffer" in other
-            if stepped and not own and translator.rule.init(torch.ones(1, 1, device="cpu"), options[0]):
-                raise ValueError(
-                    f"the state of parameter {index} has {', '.join(other)}: it is not {mirror.spec.name}'s"
-                )
-            notes[index] = _notes(other, listing.params[index])
+    foreign.check_entries(mirror, entries, tensors, notes, options[0])
+    notes = [other and _notes(other, param) for other, param in zip(notes, listing.params, strict=True)]
     known = set(ids)
     others = {key: value for key, value in state_dict["state"].items() if key not in known}
     # A wrapper's own state may name parameters, of any part.

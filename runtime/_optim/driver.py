@@ -1,14 +1,15 @@
 """Steps the engine of one optimizer, or of a combination's parts, from Python."""
 
 import operator
+import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from scriptoptim._errors import plain, plain_errors
-from scriptoptim._optim import capture, settings
+from scriptoptim._optim import capture, settings, wrappers
 from scriptoptim._optim.engines import stepper_over
 from scriptoptim._optim.sync.aliases import DIRECT, has_shards
 from scriptoptim._optim.sync.interrupts import to_the_end
@@ -36,6 +37,14 @@ def _check_types(grads: list[Any]) -> None:
             ) from None
 
 
+class KnownScheduler(NamedTuple):
+    """One of torch's that has been built on the optimizer, after `steps` steps."""
+
+    reference: weakref.ref[Any]
+    name: str
+    steps: int
+
+
 class Driver:
     """`on_new_params` may edit the state, or refuse them."""
 
@@ -46,10 +55,13 @@ class Driver:
         self.stepper = mirrors[0].editor if len(mirrors) == 1 else stepper_over([m.editor for m in mirrors])
         self.engine, self._step_unlocked = self.stepper.engine, self.stepper.step_unlocked
         self._module: jit.ScriptModule | None = None
-        # What user code has set `_step_supports_amp_scaling` to, and whether `ReduceLROnPlateau` has been
-        # built on it.
+        # What user code has set `_step_supports_amp_scaling` to.
         self.unscales: bool | None = None
-        self.has_plateau_scheduler = False
+        self.schedulers: list[KnownScheduler] = []
+        self._summed_step = wrappers.summed_step(self.engine)
+        self._split = self._summed_step and self._summed_step.split
+        # Whether the present parameters and settings have been held to the wrapper that splits them.
+        self._is_checked = False
         # What follows from the mirrors' listings, as they were last seen.
         self._listings = dict.fromkeys(mirrors, Listing([], [], [], 0, DIRECT))
         self.params: list[Tensor] = []
@@ -62,8 +74,18 @@ class Driver:
             if mirror.hub is not self.hub:
                 mirror.join(self.hub)
 
+    def note_scheduler(self, scheduler: Any) -> None:
+        name = type(scheduler).__name__
+        if any(mirror.groups.schedule for mirror in self.mirrors):
+            raise ValueError(
+                f"the optimizer has a schedule=, and torch's {name} would set its rate too: "
+                "leave one of them out, or join them with scriptoptim.schedules.ChainedScheduler"
+            )
+        if not any(known.reference() is scheduler for known in self.schedulers):
+            self.schedulers.append(KnownScheduler(weakref.ref(scheduler), name, self.engine._steps()))
+
     def push(self, unread: Mapping[Mirror, set[int]] | None = None) -> bool:
-        """Returns whether user code has set the rates under a schedule to zero."""
+        """Returns whether the next step may be an idle one."""
         known, zeroed = True, False
         for mirror in self.mirrors:
             mirror.push(True, unread[mirror] if unread else ())
@@ -84,7 +106,7 @@ class Driver:
             listings = [mirror.states.view.listing for mirror in self.mirrors]
             self.stepper.number_parameters()
         params = [param for listing in listings for param in listing.params]
-        self._sharded_step = None
+        self._sharded_step, self._is_checked = None, False
         if any(listing.aliases is not DIRECT for listing in listings) and has_shards(params):
             from scriptoptim._optim.sync.shards import ShardedStep
 
@@ -136,6 +158,7 @@ class Driver:
                 for group in mirror.groups.live:
                     settings.check_group(group, chosen)
             mirror.configure(chosen)
+            self._is_checked = False
 
     def step(self, grads: Grads | None, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """The last two are `GradScaler`'s."""
@@ -143,7 +166,8 @@ class Driver:
         with self.mirrors[0].hub.lock:
             try:
                 revision = -1
-                if torch.cuda._initialized and (counted := capture.plan(self.mirrors, found_inf)):
+                on_gpu = torch.cuda._initialized and not (self._summed_step and self.engine._needs_norm())
+                if on_gpu and (counted := capture.plan(self.mirrors, found_inf)):
                     self._step_counted(given, counted, grad_scale, found_inf)
                 else:
                     zeroed = self.push()
@@ -162,12 +186,21 @@ class Driver:
     def _gradients(self, given: list[Tensor | None] | None) -> list[Tensor | None] | None:
         return list(map(_GRAD, self.params)) if given is None and not self._gathers else given
 
+    def _check_wrapper(self) -> None:
+        self._split = self._split or wrappers.flattening(self.params)
+        for mirror in self.mirrors if self._split else ():
+            wrappers.check(self._split, mirror)  # type: ignore[arg-type]
+        self._is_checked = True
+
     def _step(self, given: list[Tensor | None] | None, grad_scale: float) -> int:
         """Returns the engine's revision, or -1 if it is not known."""
-        if self._sharded_step is not None:
+        if not self._is_checked:
+            self._check_wrapper()
+        if self._sharded_step or (self._summed_step and self.engine._needs_norm()):
             if self.stepper.has_moved():
                 self._rebuild()
-            self._sharded_step(self._gradients(given), grad_scale)
+            across_ranks = self._sharded_step or self._summed_step
+            across_ranks(list(map(_GRAD, self.params)) if given is None else given, grad_scale)
             return -1
         step = self.stepper.step if self.mirrors[0].hub.handed_out else self._step_unlocked
         revision: int = step(given if self._gathers else self._gradients(given), grad_scale)
@@ -188,6 +221,8 @@ class Driver:
         zeroed = self.push(plan.unread)
         if self.stepper.has_moved():
             self._rebuild(unread=plan.unread)
+        if not self._is_checked:
+            self._check_wrapper()
         if not (zeroed and self._step_if_idle(given)):
             self.stepper.counted_step(
                 self._gradients(given), plan.rates, grad_scale, found_inf, plan.capturing
@@ -195,7 +230,7 @@ class Driver:
 
     def _step_if_idle(self, given: list[Tensor | None] | None) -> bool:
         """torch.distributed.checkpoint makes state by a step with zero rates and gradients, and then puts the
-        rates back. A schedule must not count that step."""
+        rates back. A schedule must not count that step, and every rule must take it."""
         for mirror in self.mirrors:
             mirror.groups.zeroed = False
         if given is not None:
@@ -204,6 +239,17 @@ class Driver:
             return False
         if any(grad is not None and grad.any() for grad in map(_GRAD, self.params)):
             return False
+        if not all(
+            m.template.traits.takes_dense and not hasattr(m.spec.rule, "_moved_weights") for m in self.mirrors
+        ):
+            for (
+                mirror
+            ) in self.mirrors:  # Such a rule would refuse dense gradients, or a step before `train()`.
+                params = mirror.states.view.listing.params
+                mirror.editor.make_state(
+                    [index for index, param in enumerate(params) if param.grad is not None]
+                )
+            return True
         before = [(m.editor, m.editor.get_options()[0], m.editor.get_progress()) for m in self.mirrors]
         self._step(None, 1.0)
         for editor, options, progress in before:

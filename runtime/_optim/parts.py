@@ -51,7 +51,7 @@ def follow_moved(parts: Sequence[Optimizer]) -> None:
                 owner.state[param] = owner.state.get(param) or entry
 
 
-def _share(schedule: Schedule, groups: slice, count: int) -> Schedule:
+def share_of(schedule: Schedule, groups: slice, count: int) -> Schedule:
     """The schedule for these of `count` groups."""
     changes: dict[str, Any] = {}
     for name in schedule._per_group:
@@ -59,7 +59,7 @@ def _share(schedule: Schedule, groups: slice, count: int) -> Schedule:
             schedule._require(len(values) == count, name, f"one value or a list of {count}")
             changes[name] = values[groups]
     if inner := getattr(schedule, "schedulers", None):
-        changes["schedulers"] = [_share(each, groups, count) for each in inner]
+        changes["schedulers"] = [share_of(each, groups, count) for each in inner]
     return dataclasses.replace(schedule, **changes) if changes else schedule
 
 
@@ -74,6 +74,10 @@ def _check_settings(place: int, part: Optimizer, common: Settings) -> None:
             )
     if schedule and own["schedule"] and own["schedule"] != schedule:
         raise ValueError(f"{label} has a schedule of its own: give one to combine or to the parts")
+    if schedule and part._driver.schedulers:
+        raise ValueError(
+            f"{label} has a {part._driver.schedulers[0].name}, and a schedule would set its rate too"
+        )
     if schedule and not own["schedule"]:
         keys = option_keys(part.defaults, schedule)
         groups = [part._spec.codec.encode(group, keys) for group in part.param_groups]
@@ -100,7 +104,7 @@ def enlist(parts: Sequence[Optimizer], common: Settings) -> None:
     count, first, schedules = sum(len(part.param_groups) for part in parts), 0, []
     for place, part in enumerate(parts):
         groups = slice(first, first := first + len(part.param_groups))
-        schedules.append(common["schedule"] and _share(common["schedule"], groups, count))
+        schedules.append(common["schedule"] and share_of(common["schedule"], groups, count))
         _check_settings(place, part, common | {"schedule": schedules[-1]})
     if any(schedules) or any(part._mirror.groups.schedule for part in parts):
         _own_tensors(parts)

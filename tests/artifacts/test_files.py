@@ -6,11 +6,13 @@ import os
 import stat
 import subprocess
 import sys
-import warnings
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from damage import with_a_flipped_bit, without_checksums
+from reference import KERNELS, described, reloaded
 from torch import nn
 
 import scriptoptim as so
@@ -138,37 +140,41 @@ def test_a_job_that_is_bound_elsewhere_is_not_saved_with_its_stale_model(path):
     torch.testing.assert_close(so.load(path, kernel="portable")(torch.ones(2)), other(torch.ones(2)))
 
 
-class Logging(so.SGD):
-    def step(self, closure=None):
-        return super().step(closure)
+# It dies as it flushes the new file.
+KILLED = """
+import os, signal, sys, torch, scriptoptim as so
+os.fsync = lambda descriptor: os.kill(os.getpid(), signal.SIGTERM)
+so.save(so.SGD([torch.ones(3)], kernel="portable"), sys.argv[1])
+"""
 
 
-class Renamed(so.SGD):
-    pass
+def test_the_next_save_clears_up_after_one_that_was_killed(path):
+    before = path.read_bytes()
+    assert subprocess.run([sys.executable, "-c", KILLED, path], check=False, timeout=200).returncode == -15
+    assert (path.read_bytes(), len(os.listdir(path.parent))) == (before, 2)
+    so.save(small(), path)
+    assert os.listdir(path.parent) == [path.name]
 
 
-SCHEDULERS = torch.optim.lr_scheduler
-AROUND = {
-    "a warm-up": (so.SGD, lambda opt: SCHEDULERS.LambdaLR(opt, lambda step: step / 10), "stays at lr 0 "),
-    "a plateau": (so.SGD, SCHEDULERS.ReduceLROnPlateau, "lr_scheduler that drives it"),
-    "a subclass": (Logging, id, "the step that overrides Logging's"),
-    "a patch": (so.SGD, lambda opt: setattr(opt, "step", print), "the step that overrides SGD's"),
-    "a hook": (so.SGD, lambda opt: opt.register_step_post_hook(print), "its step hooks"),
-}
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.parametrize("stepped", ["optimizer", "its module", "artifact"])
+def test_a_save_beside_a_stepping_thread_has_whole_steps(stepped, kernel):
+    opt = so.SGD([torch.zeros(20_000) for _ in range(30)], lr=1.0, kernel=kernel)
+    source = reloaded(opt, kernel) if stepped == "artifact" else opt
+    target, grads, done = opt.module if stepped == "its module" else source, [torch.ones(20_000)] * 30, []
 
+    def step_on():
+        while not done:
+            target.step(grads=grads)
+            time.sleep(1e-4)
 
-@pytest.mark.parametrize("case", AROUND)
-def test_a_save_warns_of_the_python_that_it_leaves_out(path, case):
-    kind, attach, message = AROUND[case]
-    opt = kind([torch.ones(1)], lr=0.25, kernel="portable")
-    _attached = attach(opt)
-    with pytest.warns(UserWarning, match=message) as caught:
-        so.save(opt, path)
-    assert [warning.filename for warning in caught] == [__file__]
-
-
-def test_a_save_that_lacks_nothing_is_silent(path):
-    opt = Renamed([torch.ones(1)], schedule=so.schedules.ReduceLROnPlateau(), kernel="portable")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        so.save(opt, path)
+    with ThreadPoolExecutor(1) as pool:
+        stepping = pool.submit(step_on)
+        try:
+            files = [reloaded(source, "portable") for _ in range(5)]
+        finally:
+            done.append(True)
+        stepping.result()
+    for file in files:
+        assert torch.cat(file.params()).unique().tolist() == [-described(file)["steps"]]
+    assert described(files[-1])["steps"] > described(files[0])["steps"]

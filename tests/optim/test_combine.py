@@ -139,7 +139,7 @@ def test_torchs_scheduler_and_grad_scaler():
             for decay in all_decays:
                 decay.step()
         torch.testing.assert_close(params, copies)
-    with pytest.warns(UserWarning, match="lacks the torch.optim.lr_scheduler"):
+    with pytest.raises(ValueError, match=r"would lack the \w+ that drives it"):
         so.save(opt, io.BytesIO())
 
 

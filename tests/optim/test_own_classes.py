@@ -78,7 +78,7 @@ def test_a_rule_may_derive_from_another_and_override_step():
     for _ in range(3):
         opt.step()
     assert (opt.calls, hooked, opt.size) == (3, [-0.5, -1.5, -3], 1)
-    with pytest.warns(UserWarning, match="step"):
+    with pytest.raises(ValueError, match="the step that overrides"):
         so.save(opt, io.BytesIO())
 
 

@@ -68,7 +68,8 @@ class ScheduleFreeAdamW(Optimizer):
             self._driver.pull()
 
     def _step(self, closure: Callable[[], Any] | None = None, grads: Grads | None = None) -> Any:
-        if not self.param_groups[0]["train_mode"]:
+        # torch.distributed.checkpoint has the state made by a step at rate 0.
+        if not (groups := self.param_groups)[0]["train_mode"] and any(group["lr"] for group in groups):
             raise RuntimeError(
                 "ScheduleFreeAdamW is not in train mode: call its train() before taking gradients"
             )

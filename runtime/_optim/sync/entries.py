@@ -54,7 +54,7 @@ class Translator:
         self._tried: set[tuple[bool, ...]] = set()
 
     def showing_steps(self) -> "Translator":
-        """For a rule that hides its counts, as torch's SGD has none, once random bits follow from them."""
+        """For a rule that hides its counts."""
         shown = copy.copy(self)
         shown.counts = ["step"]
         return shown

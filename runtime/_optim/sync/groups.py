@@ -50,8 +50,8 @@ class Groups:
         self.keys = option_keys(defaults, None)
         self.seen: list[Seen] = []
         self.progress: str | None = None
-        # Whether user code has set every rate to zero under a schedule, since the last step.
-        self.zeroed = False
+        # Whether there has been no step yet, or user code has since set every rate to zero under a schedule.
+        self.zeroed = True
 
     def settings(self) -> settings.Settings:
         return {"schedule": self.schedule, **settings.decode(self.editor.get_settings())}

@@ -210,10 +210,17 @@ class Mirror:
     # From the engine to Python.
 
     def _show_steps_if_needed(self) -> None:
-        states, translator = self.states, self.states.translator
-        hidden = translator.hides_counts and not translator.counts
-        if hidden and any(_draws_random_bits(seen.options, seen.params) for seen in self.groups.seen):
-            states.translator, states.revision = translator.showing_steps(), -1
+        """SGD and its like show no count, but a checkpoint needs one if random bits follow from it.
+
+        And torch.distributed.checkpoint wants some state for every parameter of a combination.
+        """
+        states, is_part = self.states, len(self.hub.mirrors) > 1
+        if states.translator.hides_counts and not states.translator.counts:
+            for seen in self.groups.seen:
+                if _draws_random_bits(seen.options, seen.params) or (
+                    is_part and seen.options.get("momentum") == 0
+                ):
+                    states.translator, states.revision = states.translator.showing_steps(), -1
 
     def pull(self, revision: int = -1) -> None:
         """`revision` spares asking the engine for it."""
