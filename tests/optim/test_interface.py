@@ -2,6 +2,7 @@
 groups."""
 
 import copy
+import functools
 import itertools
 import pickle
 
@@ -321,3 +322,20 @@ def test_reading_every_entry_lists_the_parameters_once():
     assert not any(opt.state[param] for param in params)
     assert Counted.walks <= 2
     assert [len(part.state) for part in opt.parts] == [100, 100]
+
+
+def test_groups_that_take_turns_keep_their_own_options(kernel):
+    """As DeepSpeed steps them. The second has its `eps` where the first has an `lr` of the same value."""
+    rate, opts = 0.1, []
+    for kind in (functools.partial(so.AdamW, kernel=kernel), torch.optim.AdamW):
+        params = tensors()
+        opts.append(opt := kind([{"params": params[:2]}, {"params": params[2:], "eps": rate}], lr=rate))
+        groups = opt.param_groups
+        for seed in (1, 2, 3):
+            for param, grad in zip(params, tensors(seed), strict=True):
+                param.grad = grad
+            for group in groups:
+                opt.param_groups = [group]
+                opt.step()
+        opt.param_groups = groups
+    assert_alike(*opts)

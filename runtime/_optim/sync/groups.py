@@ -26,18 +26,20 @@ class Seen:
         self.group, self.options = group, options
         # None until the engine has them.
         self.params: list[Tensor] | None = None
+        self.keys: list[str] = []
         self.values: list[Any] = []
         self.rate: Any = None
         # Whether an option can change while the group still holds the same object.
         self.mutable = True
 
     def note(self, group: Group) -> None:
-        self.group, self.values, self.rate = group, list(group.values()), group.get("lr")
+        self.group, self.rate = group, group.get("lr")
+        self.keys, self.values = list(group), list(group.values())
 
     def edited(self, group: Group) -> list[str]:
         """The keys whose values may have changed."""
-        if self.mutable or len(group) != len(self.values):
-            return list(group)
+        if (keys := list(group)) != self.keys or self.mutable:
+            return keys
         return list(compress(group, map(is_not, group.values(), self.values)))
 
 
