@@ -20,6 +20,10 @@ _FLAGS = [
 _STUBS = toolchain.SOURCES / "ranks" / "stubs"
 
 
+def flags() -> list[str]:
+    return [*toolchain.compile_flags(), *_FLAGS, f"-I{_STUBS}"]
+
+
 class Unit(NamedTuple):
     """Sources that are compiled as one, since reading torch's headers is nearly all of a compiler's work.
 
@@ -41,9 +45,8 @@ class Unit(NamedTuple):
     def compile(self) -> None:
         with toolchain.building(self.object_path()) as partial:
             if partial is not None:
-                flags = [*toolchain.compile_flags(), *_FLAGS, f"-I{_STUBS}"]
                 includes = [argument for source in self.sources() for argument in ("-include", str(source))]
-                toolchain.run_compiler([*flags, *includes, "-x", "c++", "-c", "/dev/null", "-o", partial])
+                toolchain.run_compiler([*flags(), *includes, "-x", "c++", "-c", "/dev/null", "-o", partial])
 
 
 _HOSTS = ("embed", "common", "data", "job", "ranks", "train", "deploy", "server")

@@ -182,3 +182,12 @@ def test_the_demo():
     assert float(re.search(r"held-out accuracy +([\d.]+)%", text)[1]) >= 95
     assert re.fullmatch(r"kernel +native: .* 6 tensors stepped natively, 0 portably", text.splitlines()[-1])
     assert len(re.findall(r"\d+ us in", text)) == 2
+
+
+def test_the_compilation_database_has_a_command_that_works_for_each_source():
+    command = [sys.executable, "-m", "scriptoptim._runner.compile_commands"]
+    entries = {
+        Path(each["file"]).name: each for each in json.loads(subprocess.check_output(command, timeout=200))
+    }
+    assert {"main.cpp", "library.cpp", "optimizer.cpp"} <= entries.keys()
+    subprocess.run([*entries["json.cpp"]["arguments"], "-fsyntax-only"], check=True, timeout=200)
