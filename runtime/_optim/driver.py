@@ -199,7 +199,7 @@ class Driver:
         if self._sharded_step or (self._summed_step and self.engine._needs_norm()):
             if self.stepper.has_moved():
                 self._rebuild()
-            across_ranks = self._sharded_step or self._summed_step
+            across_ranks: Any = self._sharded_step or self._summed_step
             across_ranks(list(map(_GRAD, self.params)) if given is None else given, grad_scale)
             return -1
         step = self.stepper.step if self.mirrors[0].hub.handed_out else self._step_unlocked

@@ -89,7 +89,7 @@ def _keys_of_built_in_rules() -> list[set[str]]:
 
 
 def _reads_step(mirror: Mirror) -> bool:
-    graph = update_graph(mirror.template.part.module)
+    graph: Any = update_graph(mirror.template.part.module)
     return any(node.s("name") == "step" for node in graph.findAllNodes("prim::GetAttr"))
 
 
