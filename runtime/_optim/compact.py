@@ -37,6 +37,8 @@ def _expand_entry(entry: dict[str, Any], param: Tensor, states: States, narrowed
 
         widen = functools.partial(on_shards, widen)
     entry, names = entry.copy(), coded.coded_names(tensors)
+    for name in states.translator.counts if states.translator.hides_counts else ():
+        entry.pop(name, None)
     for name in names:
         for key in coded.keys_for(name):
             entry.pop(key, None)

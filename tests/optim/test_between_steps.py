@@ -348,7 +348,7 @@ def test_settings_may_be_assigned_or_say_why_not(kernel):
     for other in (reloaded(opt, kernel), copy.deepcopy(opt).module):
         other.step(four)
         assert other.params()[0].item() == pytest.approx(-7)
-    with pytest.raises(ValueError, match="must be at least 0"):
+    with pytest.raises(ValueError, match="must be above 0"):
         opt.max_grad_norm = -1
     for name, value in [("master_weights", True), ("schedule", so.schedules.StepLR(1))]:
         with pytest.raises(AttributeError, match=f"{name} is fixed"):

@@ -242,7 +242,7 @@ def test_what_cannot_be_combined_is_refused_and_left_alone():
         (first, ValueError, "only one part"),
         (so.LBFGS([b]), ValueError, "part 1 is LBFGS, which evaluates the loss itself"),
         (torch.optim.Adam([b]), TypeError, "part 1 is a torch.optim.adam.Adam"),
-        (so.AdamW([b], max_grad_norm=0.0), ValueError, "has max_grad_norm=0.0.*pass it to combine"),
+        (so.AdamW([b], max_grad_norm=0.5), ValueError, "has max_grad_norm=0.5.*pass it to combine"),
         (so.AdamW([b], skip_nonfinite=True), ValueError, "has skip_nonfinite=True"),
         (so.AdamW([b], schedule=schedules.StepLR(1)), ValueError, "has a schedule of its own"),
         (so.Adagrad([b]), ValueError, "neither momentum nor betas"),

@@ -149,7 +149,7 @@ def test_torch_cannot_take_codes_for_values():
 
 
 def test_the_defaults_add_no_keys():
-    ours = so.AdamW(weights(), state_dtype=None, stochastic_rounding=False, kernel="portable")
+    ours = so.AdamW(weights(), state_dtype=None, stochastic_rounding=None, kernel="portable")
     assert ours.state_dict() == ours.state_dict(expand=True) == torch.optim.AdamW(weights()).state_dict()
     fit(ours, [0])
     assert ours.state_dict(expand=True)["state"][0]["exp_avg"] is ours.state[params_of(ours)[0]]["exp_avg"]

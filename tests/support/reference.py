@@ -357,7 +357,10 @@ class Twins:
         self.overlapping = 0
         self.params = [param for group in groups for param in group["params"]]
         self.copies = [param for group in copies for param in group["params"]]
-        self.ours = build(name, groups, kernel=kernel, **options, **(own or {}))
+        nearest = (
+            {"stochastic_rounding": False} if name in PEERS else {}
+        )  # Halves are held to their last bit.
+        self.ours = build(name, groups, kernel=kernel, **options, **nearest | (own or {}))
         assert self.ours.kernel == kernel
         with exact_scalars():
             self.theirs = plain_loop(name, copies, **options)

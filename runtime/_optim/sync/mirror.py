@@ -214,13 +214,12 @@ class Mirror:
 
         And torch.distributed.checkpoint wants some state for every parameter of a combination.
         """
-        states, is_part = self.states, len(self.hub.mirrors) > 1
+        states, all_seen = self.states, self.groups.seen
         if states.translator.hides_counts and not states.translator.counts:
-            for seen in self.groups.seen:
-                if _draws_random_bits(seen.options, seen.params) or (
-                    is_part and seen.options.get("momentum") == 0
-                ):
-                    states.translator, states.revision = states.translator.showing_steps(), -1
+            is_stateless = not states.state and all(seen.options.get("momentum") == 0 for seen in all_seen)
+            is_random = any(_draws_random_bits(seen.options, seen.params) for seen in all_seen)
+            if is_random or (is_stateless and all_seen and len(self.hub.mirrors) > 1):
+                states.translator, states.revision = states.translator.showing_steps(), -1
 
     def pull(self, revision: int = -1) -> None:
         """`revision` spares asking the engine for it."""
