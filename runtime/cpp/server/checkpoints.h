@@ -10,7 +10,7 @@
 #include <string>
 #include <thread>
 
-#include "server/health.h"
+#include "job/health.h"
 #include "server/snapshot.h"
 
 namespace scriptoptim::server {
