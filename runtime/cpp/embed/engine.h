@@ -31,6 +31,19 @@ class Engine {
     return strings(old_ ? old::rule_names(module_) : ask("_rule_names"));
   }
 
+  // The place among those of the part that has this group.
+  size_t part_of(size_t group) const {
+    size_t place = 0;
+    for (const torch::jit::Module& part : parts()) {
+      const c10::IValue store = old_ ? part.attr("store") : part.attr("part").toObjectRef().getAttr("store");
+      const size_t groups = store.toObjectRef().getAttr("options").toListRef().size();
+      if (group < groups) break;
+      group -= groups;
+      ++place;
+    }
+    return place;
+  }
+
   std::vector<at::Tensor> params() const { return ask("params").toTensorVector(); }
   // They are empty unless the optimizer was given named parameters.
   std::vector<std::string> param_names() const {

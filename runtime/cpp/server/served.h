@@ -50,7 +50,8 @@ class Served {
 
   c10::IValue forward(std::vector<c10::IValue> args, torch::jit::Kwargs kwargs) {
     TORCH_CHECK(optimizer_.is_job(), "the artifact holds no model; save it with model= to call forward");
-    const torch::jit::Method method = optimizer_.module().get_method("forward");
+    // The job's own, in evaluation mode, would move the parameters to their average.
+    const torch::jit::Method method = optimizer_.module().attr("model").toModule().get_method("forward");
     // A call from Python may give an int for a float. The first of `declared` is self.
     const auto& declared = method.function().getSchema().arguments();
     for (size_t i = 1; i < declared.size(); ++i) {
