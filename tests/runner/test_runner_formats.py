@@ -1,5 +1,7 @@
 """The runner's readers: safetensors against its package and its specification, limits, and other formats."""
 
+import collections
+import datetime
 import io
 import json
 import pickle
@@ -15,6 +17,7 @@ from safetensors.torch import load, load_file, save_file
 from torch import nn
 
 import scriptoptim as so
+from scriptoptim.scripted import jit
 
 NAMES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float4_e2m1fn_x2 float8_e4m3fn
 float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float16 bfloat16 float32 float64 complex64"""
@@ -113,6 +116,7 @@ VALID = {
     "unaligned, with escapes and white space": by_hand(
         "{\n\t" + X.replace('"x"', '"\\u0078" ') + "\r\n}    "
     ),
+    "white space before the header": by_hand(f" \r\n\t{{{X}}}"),
     "a length that begins as a zip file does": by_hand(f"{{{X}}}".ljust(0x4B50)),
     "a length that begins as a pickle does": by_hand(f"{{{X}}}".ljust(0x80)),
     "odd company": with_others(
@@ -247,3 +251,65 @@ def test_torch_save_in_any_layout(runner, echo, out, tmp_path):
     (data := tmp_path / "zipped again.pt").write_bytes(with_pickle(None))
     report(runner, "predict", echo, "--data", data, "--out", out)
     assert_identical(load_file(out)["output.0"], VALUES)
+
+
+Pair = collections.namedtuple("Pair", "inputs labels")
+
+
+class Table(dict):
+    pass
+
+
+def extras():
+    circle = ([],)
+    circle[0].append(circle)
+    family = {}
+    family.update({index: [family] for index in range(100)})
+    return {
+        "sets": [{1, 2}, frozenset("ab")],
+        "set": {"a"},
+        "array": np.arange(6.0),
+        "module": nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)),
+        7: torch.ones(3),
+        (1, 2): "a tuple for a key",
+        "version": torch.tensor(3),
+        "numbers": [-(2**40), 2**3000, 1.5, 1j, True, np.float32(2)],
+        "bytes": [b"\0\n", bytearray(b"a")],
+        "date": datetime.date(2020, 1, 1),
+        "cycles": [circle, family],
+    }
+
+
+def test_every_pickle_protocol_with_anything_beside_the_columns(runner, echo, out, tmp_path):
+    name = "é 😀\\u\n"
+    (folder := tmp_path / "shards").mkdir()
+    for protocol in range(pickle.HIGHEST_PROTOCOL + 1):
+        rows = VALUES + protocol
+        for kind, contents in enumerate([extras() | {name: rows}, Table({name: nn.Parameter(rows)})]):
+            save_data(folder / f"{protocol}-{kind}.pt", contents, pickle_protocol=protocol)
+    wanted = torch.cat([VALUES + protocol for protocol in range(pickle.HIGHEST_PROTOCOL + 1) for _ in "ab"])
+    report(runner, "predict", echo, "--data", folder, "--columns", name, "--out", out)
+    assert_identical(load_file(out)["output.0"], wanted)
+
+
+class Holder(nn.Module):
+    """Saved with no methods, it is what libtorch's torch::save writes for a vector of tensors."""
+
+    def __init__(self, *tensors):
+        super().__init__()
+        for index, tensor in enumerate(tensors):
+            self.register_parameter(str(index), nn.Parameter(tensor, requires_grad=False))
+
+
+def test_what_libtorch_and_old_protocols_make_of_containers(runner, out, tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    first, second = VALUES, VALUES.to(torch.uint16)
+    jit.save(jit.script(Holder(first, second)), str(folder / "0.pt"))
+    for index, value in enumerate([[first, second], (first, second), {"0": first, "1": second}]):
+        (folder / f"1-{index}.pt").write_bytes(torch._C._pickle_save(value))
+    for protocol in (0, 1):
+        save_data(folder / f"2-{protocol}.pt", Pair(first, second), pickle_protocol=protocol)
+    report(runner, "predict", save_echo(tmp_path / "job.pt", 2), "--data", folder, "--out", out)
+    assert_identical(
+        load_file(out), {"output.0": VALUES.repeat(6, 1), "output.1": VALUES.repeat(6, 1).long()}
+    )

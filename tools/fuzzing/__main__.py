@@ -57,8 +57,8 @@ def _seeds() -> dict[str, list[bytes]]:
         torch.complex(table, table).conj(),
         table[:1, None].expand(3, 2, 4),
     ]
-    values = [table, plain, views, collections.OrderedDict(x=table, text=["a", 1.5, None, 2**40])]
-    saved = [_records(value, protocol) for value in values for protocol in (2, 5)]
+    values = [table, plain, views, collections.OrderedDict(x=table, text=["a", 1.5, None, 2**40, {1}, b"a"])]
+    saved = [_records(value, protocol) for value in values for protocol in (0, 1, 2, 5)]
     pairs = {"pairs": torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)}
     return {
         "safetensors": [save(plain, metadata={"a": "b"}), save(pairs)],

@@ -2,6 +2,7 @@
 
 #include <caffe2/serialize/inline_container.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <set>
@@ -23,6 +24,13 @@ std::string header_record(Archive& archive, const std::string& name) {
   kHeaderBytes.check(archive.getRecordSize(name));
   const auto [data, size] = archive.getRecord(name);
   return {static_cast<const char*>(data.get()), size};
+}
+
+// libtorch's torch::save writes tensors as a module with no methods.
+bool has_methods(Archive& archive) {
+  return std::ranges::any_of(archive.getAllRecords(), [&](const std::string& name) {
+    return name.ends_with(".py") && header_record(archive, name).find("def ") != std::string::npos;
+  });
 }
 
 // Nothing if the record is compressed: section 4.3.7 of the zip format's specification.
@@ -69,8 +77,7 @@ Shard::Shard(const std::string& path, const Arrange& arrange)
 
 void Shard::read_torch_save(const Arrange& arrange) {
   const auto archive = as_input_error([&] { return open_archive(path_); });
-  if (holds_script(*archive))
-    throw std::runtime_error(std::string("it is a TorchScript module") + kHowToSave);
+  if (has_methods(*archive)) throw std::runtime_error(std::string("it is a TorchScript module") + kHowToSave);
   if (archive->hasRecord("byteorder") && header_record(*archive, "byteorder") != "little")
     throw std::runtime_error("it has another byte order; load it in Python here and save it again");
   std::map<std::string, std::string_view> storages;
@@ -91,7 +98,10 @@ void Shard::choose(Listing listing, const Arrange& arrange,
     const std::string label =
         "tensor " + (listing.names.empty() ? std::to_string(i) : in_quotes(listing.names[i]));
     Entry& entry = listing.entries[i];
-    if (!entry.instead.empty()) throw std::runtime_error("in place of " + label + " it has " + entry.instead);
+    if (!entry.instead.empty()) {
+      throw std::runtime_error("in place of " + label + " it has " + entry.instead +
+                               (listing.names.empty() ? "" : ", or leave it out with --columns"));
+    }
     if (entry.sizes.empty())
       throw InputError(path_ + ": " + label + " is a scalar, but each tensor needs a row for each example");
     entry.storage = storage_of(entry);

@@ -16,6 +16,8 @@ namespace scriptoptim {
 struct Entry {
   // If the entry is no tensor that can be read, what it is, and the rest means nothing.
   std::string instead = {};
+  // Whether it may have been meant as a column all the same, as a list or a NumPy array may.
+  bool is_array = false;
 
   c10::ScalarType dtype = c10::ScalarType::Undefined;
   // A view of `storage`, in elements.
@@ -28,11 +30,13 @@ struct Entry {
   // Entries with the same key share their storage.
   std::string storage_key = {};
   std::string_view storage = {};
+
+  bool is_column() const { return instead.empty() && !sizes.empty(); }
 };
 
 struct Listing {
   std::vector<Entry> entries;
-  // One for each entry, or none.
+  // One for each entry, or none. A key that is no string has an empty one.
   std::vector<std::string> names;
   // Whether the entries are in an order that their author chose.
   bool ordered = true;

@@ -32,14 +32,14 @@ struct Pickled {
   std::string text = {};
   int64_t integer = 0;
   std::vector<const Pickled*> items = {};
-  size_t depth = 0;  // Of the values that it holds.
+  size_t depth = 0;  // Of the values that it was made of.
 };
 
 using Kind = Pickled::Kind;
 
 class Pickle {
  public:
-  // Throws std::runtime_error if `bytes` are not a pickle of protocol 2 to 5, or exceed a limit.
+  // Throws std::runtime_error if `bytes` are not a pickle, or exceed a limit.
   explicit Pickle(std::string_view bytes);
 
   const Pickled& root() const { return *root_; }

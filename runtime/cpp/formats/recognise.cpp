@@ -31,7 +31,8 @@ FileFormat format_of(std::string_view file, std::string_view name) {
   const bool is_zip = file.starts_with("PK\3\4");
   // A header's length can begin as any other format does, so this comes first.
   const bool has_length = file.size() >= 8 && file.substr(4, 4).find_first_not_of('\0') == file.npos;
-  if (file.size() > 8 && file[8] == '{' && (has_length || name.ends_with(".safetensors")) &&
+  const size_t start = file.find_first_not_of(" \t\r\n", 8);
+  if (start != file.npos && file[start] == '{' && (has_length || name.ends_with(".safetensors")) &&
       !is_text(file.substr(0, 8)))
     return FileFormat::Safetensors;
   if (is_zip && first_record(file).ends_with(".npy")) refuse_format("a NumPy npz file", "numpy.load");

@@ -92,7 +92,6 @@ Declared read_declared(JsonReader& json, const std::string& name) {
 }
 
 std::map<std::string, Declared> read_header(std::string_view header) {
-  if (!header.starts_with('{')) throw std::runtime_error("its header does not begin with '{'");
   std::map<std::string, Declared> tensors;
   JsonReader json(header);
   json.object([&](const std::string& name) {
@@ -131,7 +130,7 @@ Entry entry_of(const std::string& name, const Declared& tensor, std::string_view
     fail_for(name, "has data_offsets that do not fit its shape and dtype");
   const bool in_pairs = code->bits == 4;
   if (code->dtype == Type::Undefined || (in_pairs && entry.sizes.back() % 2 != 0))
-    return {.instead = "a tensor of " + tensor.dtype + " that torch cannot hold"};
+    return {.instead = "a tensor of " + tensor.dtype + " that torch cannot hold", .is_array = true};
   if (in_pairs) entry.sizes.back() /= 2;
   entry.strides.assign(entry.sizes.size(), 1);
   for (size_t dim = entry.sizes.size(); dim-- > 1;)

@@ -64,9 +64,16 @@ c10::ScalarType dtype_named(const std::string& name) {
   return c10::ScalarType::Undefined;
 }
 
+bool is_array(const Pickled& value) {
+  return value.kind == Kind::Sequence || value.text.starts_with("torch._") ||
+         value.text.starts_with("pandas.") || value.text.starts_with("scipy.") ||
+         (value.text.starts_with("numpy.") && !value.text.ends_with(".scalar"));
+}
+
 Entry entry_of(const Pickled& value) {
   const auto [function, call] = tensor_call(value);
-  if (!call) return {.instead = "a value of type " + type_of(value) + kHowToSave};
+  if (!call)
+    return {.instead = "a value of type " + type_of(value) + kHowToSave, .is_array = is_array(value)};
   // The arguments: storage, offset, sizes, strides, requires_grad, hooks, dtype (v3 only), flags (if any).
   const bool names_dtype = function.ends_with("v3");
   const Pickled& id = item(*call, 0);
@@ -77,7 +84,7 @@ Entry entry_of(const Pickled& value) {
               .offset = item(*call, 1).integer,
               .storage_key = item(id, 2).text.substr(0, kLongestName)};
   if (entry.dtype == c10::ScalarType::Undefined || c10::isQIntType(entry.dtype))
-    return {.instead = "a tensor of " + in_quotes(dtype) + ", which is not supported"};
+    return {.instead = "a tensor of " + in_quotes(dtype) + ", which is not supported", .is_array = true};
   if (const size_t flags = names_dtype ? 7 : 6; flags < call->items.size()) {
     const std::vector<const Pickled*>& set = item(*call, flags).items;
     if (set.size() > 4) throw std::runtime_error("a tensor's record is damaged");
@@ -93,18 +100,17 @@ bool is_named_tuple(const Pickled& value) {
   return value.kind == Kind::Call && !value.items.empty() && tensor_call(item(value, 0)).second;
 }
 
-// Only a dict whose keys are all strings has names.
+// None, unless a key is a string.
 std::vector<std::string> names_of(const Pickled& dict) {
   std::vector<std::string> names;
   std::set<std::string_view> seen;
   for (size_t i = 0; i < dict.items.size(); i += 2) {
     const Pickled& key = item(dict, i);
-    if (key.kind != Kind::Text) return {};
-    if (!seen.insert(key.text).second)
+    if (key.kind == Kind::Text && !seen.insert(key.text).second)
       throw std::runtime_error("it has the key " + in_quotes(key.text) + " twice");
-    names.push_back(key.text);
+    names.push_back(key.kind == Kind::Text ? key.text : "");
   }
-  return names;
+  return seen.empty() ? std::vector<std::string>() : names;
 }
 
 }  // namespace
