@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from scriptoptim._buffer_digests import buffer_digests
 from scriptoptim._facts import param_names, searches
 from scriptoptim._native.toolchain import TORCH
 from scriptoptim._source import define, rewrite
@@ -23,10 +24,10 @@ from scriptoptim.scripted.job import Job
 _TEMPLATE = """\
 class ModelJob(Job):
     def forward(self{parameters}):
+        self._choose_weights()
         return self.model({arguments})
 
-    @export
-    def loss(self, batch: List[Tensor]) -> Tensor:
+    def _loss(self, batch: List[Tensor]) -> Tensor:
         count = len(batch) - {targets}
         if count < {least} or count > {most}:
             raise ValueError(f"the batch has {{len(batch)}} tensors, but the job takes {wanted}")
@@ -155,7 +156,7 @@ def _job_class(schema: torch.FunctionSchema, has_criterion: bool) -> type[Job]:
     source = _source(schema, has_criterion, names)
     key = source + repr(names)
     if key not in _job_classes:
-        _job_classes[key] = define("ModelJob", source, _NAMES | names | {"Job": Job, "export": jit.export})
+        _job_classes[key] = define("ModelJob", source, _NAMES | names | {"Job": Job})
     return _job_classes[key]
 
 
@@ -191,14 +192,14 @@ def make_job(engine: Any, model: nn.Module, loss: Any) -> jit.ScriptModule:
     )
     with _compiling("model", "Mend that" + tracing):
         given, model = model, _scripted(model)
-    names = weight_names(given, model)
+    names, digests = weight_names(given, model), buffer_digests(engine, model)
     schema = model._c._get_method("forward").schema
     with _compiling("loss", "Mend that, or compute the loss in the model and pass no loss"):
         criterion = _scripted(_criterion(loss, schema.returns[0].type))
     if stray := _first_stray(engine, model, criterion):
         raise ValueError(f"{stray} is not the model's: build the optimizer from this model's parameters")
     with _compiling("job", "A loss must take the model's output and one target tensor, and return a tensor"):
-        job = _job_class(schema, loss is not None)(engine, model, criterion, searches(engine), names)
+        job = _job_class(schema, loss is not None)(engine, model, criterion, searches(engine), names, digests)
         job.training = model.training
         scripted: jit.ScriptModule = jit.script(job)
     return scripted

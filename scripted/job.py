@@ -26,12 +26,14 @@ class GradEnabled:
 class Job(nn.Module):
     """A model, its loss and its optimizer.
 
-    `forward` and `loss` follow the model's signature, so a subclass is written for each model.
+    `forward` and `_loss` follow the model's signature, so a subclass is written for each model.
     """
 
     host_state: dict[str, Tensor]
     # For each key of the eager model's state dict, the path of its tensor in `model`.
     weight_names: dict[str, str]
+    # By the paths in `model`, of the buffers as they were before the first step.
+    buffer_digests: dict[str, str]
 
     def __init__(
         self,
@@ -40,6 +42,7 @@ class Job(nn.Module):
         criterion: nn.Module,
         searches: bool,
         weight_names: dict[str, str],
+        buffer_digests: dict[str, str],
     ) -> None:
         super().__init__()
         self.format = FORMAT
@@ -49,12 +52,26 @@ class Job(nn.Module):
         self.criterion = criterion
         self.searches = searches
         self.weight_names = weight_names
+        self.buffer_digests = buffer_digests
+        self.averaged_by_mode = False
+
+    def _choose_weights(self) -> None:
+        """Evaluation mode runs at `eval_params()`, as the runner's `predict` does."""
+        if not self.training or self.averaged_by_mode:
+            self.engine.use_average(not self.training)
+            self.averaged_by_mode = not self.training
+
+    @export
+    def loss(self, batch: list[Tensor]) -> Tensor:
+        self._choose_weights()
+        loss: Tensor = self._loss(batch)  # type: ignore[operator]
+        return loss
 
     @export
     def gradients(self, batch: list[Tensor]) -> tuple[Tensor, list[Tensor | None]]:
-        self.engine.use_average(False)
+        self.use_average(False)
         with GradEnabled():
-            loss = self.loss(batch)  # type: ignore[operator]
+            loss = self._loss(batch)  # type: ignore[operator]
             grads = self._gradients_of(loss)
         return loss.detach(), grads
 
@@ -113,6 +130,7 @@ class Job(nn.Module):
     @export
     def use_average(self, on: bool) -> None:
         self.engine.use_average(on)
+        self.averaged_by_mode = False
 
     @export
     def grad_norm(self) -> Tensor | None:
