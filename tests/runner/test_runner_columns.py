@@ -89,6 +89,10 @@ def saved(tmp_path):
 FILES = {
     "by name": (columns("labels", "mask", "ids"), []),
     "in its own order": (renamed(columns("ids", "mask", "labels"), mask="m", labels="y"), []),
+    "by name, beside what cannot be a column": (
+        {"version": 3, 7: "seven", "words": {"a"}} | columns("labels", "mask", "ids") | {"old": nn.ReLU()},
+        [],
+    ),
     "by the flag": (
         renamed(columns("labels", "shift", "mask", "ids"), ids="a", mask="b") | {"text": ["no", "tensor"]},
         ["--columns", "a,b,labels"],
@@ -114,6 +118,14 @@ def test_names_may_skip_an_optional_argument(runner, job, saved, out, flags):
     torch.testing.assert_close(weights(out), expected("ids", "mask", "shift"))
     logits = so.load(out, kernel="portable")(**columns("ids", "mask", "shift"))
     assert last["eval_loss"] == pytest.approx(nn.functional.cross_entropy(logits, examples()[1]).item())
+
+
+def test_an_array_that_no_argument_could_take_is_left_beside_the_columns(runner, saved, out, tmp_path):
+    model, (inputs, labels) = classifier(), examples()
+    data = saved("data.pt", {"mean": inputs.mean(0).numpy(), "x": inputs, 7: inputs, "y": labels})
+    train(runner, save_job(tmp_path / "job.pt", model), data, out, *IN_ORDER)
+    python_loop(model, torch.optim.Adam(model.parameters(), lr=0.01), (inputs, labels), 1, 16)
+    torch.testing.assert_close(weights(out), dict(model.state_dict()))
 
 
 @pytest.mark.parametrize("target", ["labels", "y"])
@@ -160,6 +172,11 @@ REFUSALS = {
         [],
     ),
     "lacks the column 'y' of --columns; it has ids, mask, labels": (GOOD, None, ["--columns", "ids,mask,y"]),
+    "in place of tensor 'other' it has a value of type NumPy": (
+        columns("ids", "mask") | {"other": GOOD["mask"].numpy(), "y": GOOD["labels"]},
+        None,
+        [],
+    ),
     "only a dict has names": (tuple(GOOD.values()), None, ["--columns", "ids,mask,labels"]),
     "must be names with commas between": (GOOD, None, ["--columns", "ids,,labels"]),
     "other.pt as data: it lacks the column 'mask' of the first --data": (

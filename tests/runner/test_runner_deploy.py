@@ -14,6 +14,8 @@ from runner_support import (
     save_data,
     save_job,
     traced,
+    train,
+    weights,
 )
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -36,6 +38,26 @@ def test_trainable_is_what_the_optimizer_steps(runner, out, tmp_path):
         "bytes": out.stat().st_size,
     }
     assert_identical(load_file(out), {"0.bias": model[0].bias, "3.weight": model[3].weight})
+
+
+@pytest.mark.parametrize("trainer", ["the runner", "Python"])
+def test_trainable_has_the_buffers_that_have_moved(runner, out, tmp_path, trainer):
+    def pretrained():
+        model = classifier(nn.BatchNorm1d(16))
+        model.register_buffer("constant", torch.arange(6.0).view(2, 3).T)
+        return model
+
+    model, job, (inputs, labels) = pretrained(), tmp_path / "job.pt", examples()
+    opt = so.SGD(model[-1].parameters(), lr=0.1, kernel="portable")
+    if trainer == "Python":
+        nn.functional.cross_entropy(model(inputs), labels).backward()
+        opt.step()
+    so.save(opt, job, model=model, loss=nn.CrossEntropyLoss())
+    if trainer == "the runner":
+        train(runner, job, save_data(tmp_path / "data.pt", (inputs, labels)), job)
+    report(runner, "export", job, "--out", out, "--trainable")
+    assert_identical(dict(pretrained().state_dict()) | load_file(out), weights(job))
+    assert "0.weight" not in load_file(out) and ("constant" in load_file(out)) == (trainer == "Python")
 
 
 def test_a_job_of_format_1(runner, out):
@@ -109,3 +131,42 @@ def test_a_model_with_its_own_loss_predicts_if_it_can(runner, out, tmp_path):
     result = run([runner, "predict", job, "--data", data, "--out", out])
     assert result.returncode == 2 and "no output of the model has a row for each example" in result.stderr
     torch.testing.assert_close(load_file(out), {"output": model(X)})
+
+
+class TimeFirst(nn.Module):
+    def __init__(self, rows):
+        super().__init__()
+        self.linear, self.rows = nn.Linear(2, 3), rows
+
+    def forward(self, x):
+        states = self.linear(x.view(self.rows, 4, 2)).transpose(0, 1)
+        return states, states[-1], torch.arange(4)
+
+
+@pytest.mark.parametrize("rows", [-1, 4], ids=["any size", "one size"])
+def test_predict_finds_the_rows_among_axes_of_one_length(runner, out, tmp_path, rows):
+    model, job, data = TimeFirst(rows), tmp_path / "job.pt", save_data(tmp_path / "data.pt", X[:12])
+    so.save(so.SGD(model.parameters(), kernel="portable"), job, model=model)
+    report(runner, "predict", job, "--data", data, "--out", out, "--batch-size", 4)
+    model.rows = -1
+    torch.testing.assert_close(load_file(out), {"output.0": model(X[:12])[0], "output.1": model(X[:12])[1]})
+
+
+@pytest.mark.parametrize(
+    ("contents", "flags"),
+    [((X, -X / 2), []), ({"x": X, "b": -X / 2}, []), ({"a": X, "b": -X / 2}, ["--columns", "a,b"])],
+)
+def test_a_last_column_that_can_be_no_target_is_an_optional_input(
+    runner, heads, out, tmp_path, contents, flags
+):
+    report(runner, "predict", heads, "--data", save_data(tmp_path / "d.pt", contents), "--out", out, *flags)
+    torch.testing.assert_close(load_file(out)["logits"], Heads()(X, -X / 2)["logits"])
+
+
+def test_a_last_column_that_can_be_either_is_refused(runner, heads, out, tmp_path):
+    # Eight labels are also a shift for eight features.
+    result = run(
+        [runner, "predict", heads, "--data", save_data(tmp_path / "d.pt", (X[:8], Y[:8])), "--out", out]
+    )
+    assert result.returncode == 2 and "column 1 would do both as an optional argument and" in result.stderr
+    assert not out.exists()

@@ -10,6 +10,7 @@ from runner_support import (
     classifier,
     command,
     examples,
+    report,
     run,
     save_data,
     save_job,
@@ -131,3 +132,45 @@ def test_drop_last_is_not_advised_for_held_out_data_which_it_does_not_apply_to(r
     advice = "That is the last batch, of size 1; try another --batch-size"
     assert f"{advice}, or --drop-last." in run(command(runner, job, *flags)).stderr
     assert f"{advice}." in run(command(runner, job, *flags, "--drop-last", "--eval", data)).stderr
+
+
+class Lookup(nn.Module):
+    """Always gives its input as the class, with 4 classes in the last dimension."""
+
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding.from_pretrained(3 * torch.eye(4), freeze=False)
+
+    def forward(self, tokens):
+        return self.table(tokens)
+
+
+TOKENS = torch.randint(4, (12, 4), generator=torch.Generator().manual_seed(0))
+SEQUENCES = {
+    "flattened": (lambda out, y: nn.functional.cross_entropy(out.flatten(0, 1), y.flatten()), TOKENS),
+    "shifted": (lambda out, y: nn.functional.cross_entropy(out[:, :-1].mT, y[:, 1:]), TOKENS.roll(1, 1)),
+    "by hand": (lambda out, y: -out.log_softmax(2).gather(2, y.unsqueeze(2)).mean(), TOKENS),
+}
+
+
+@pytest.mark.parametrize("case", SEQUENCES)
+def test_accuracy_finds_the_classes_among_axes_of_one_length(runner, tmp_path, case):
+    loss, labels = SEQUENCES[case]
+    job, data = save_job(tmp_path / "job.pt", Lookup(), loss), save_data(tmp_path / "d.pt", (TOKENS, labels))
+    assert report(runner, "eval", job, "--data", data, "--batch-size", 4)["eval_accuracy"] == 1
+
+
+class Squeezed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.binary = nn.BCEWithLogitsLoss()
+
+    def forward(self, output, target):
+        return self.binary(output.squeeze(1), target)
+
+
+def test_a_column_of_scores_is_not_broadcast_against_its_targets(runner, tmp_path):
+    model, inputs = nn.Linear(8, 1), examples()[0]
+    data = save_data(tmp_path / "data.pt", (inputs, (model(inputs)[:, 0] > 0).float()))
+    job = save_job(tmp_path / "job.pt", model, Squeezed())
+    assert report(runner, "eval", job, "--data", data)["eval_accuracy"] == 1

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import shutil
 import signal
 import time
@@ -10,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 from runner_support import (
+    HANGING_UP,
+    TIMEOUT,
     assert_identical,
     classifier,
     command,
@@ -90,12 +93,50 @@ def test_resumes_exactly_after_sigkill(runner, job, data, unbroken, out, tmp_pat
     assert list(tmp_path.iterdir()) == [out]
 
 
-def test_sigint_and_sigterm_write_a_checkpoint(runner, job, data, unbroken, out):
-    for source, number in [(job, signal.SIGINT), (out, signal.SIGTERM)]:
-        status, last = interrupt(command(runner, source, data, out, *FLAGS), number)
+def test_a_signal_to_stop_writes_a_checkpoint(runner, job, data, unbroken, out):
+    shutil.copy(job, out)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        status, last = interrupt([*HANGING_UP, *command(runner, out, data, out, *FLAGS)], number)
         assert (status, last["finished"]) == (128 + number, False)
         assert json.loads(jit.load(str(out)).describe())["steps"] == last["steps"] < 7 * EPOCHS
     train(runner, out, data, out, *FLAGS)
+    assert_same_job(out, unbroken("native")[0])
+
+
+def test_under_nohup_a_run_outlives_its_terminal(runner, job, data, out):
+    status, last = interrupt([shutil.which("nohup"), *command(runner, job, data, out, *FLAGS)], signal.SIGHUP)
+    assert (status, last["finished"]) == (0, True)
+
+
+def cut_short(path):
+    os.truncate(path, 0)
+
+
+def cut_within_its_last_page(path):
+    os.truncate(path, path.stat().st_size - 16)
+
+
+def written_over(path):
+    with open(path, "r+b") as file:
+        file.seek(1000)
+        file.write(bytes(8))
+
+
+@pytest.mark.parametrize(
+    ("flag", "harm"), [("--data", cut_within_its_last_page), ("--data", written_over), ("--eval", cut_short)]
+)
+def test_data_that_changes_ends_the_run_with_a_checkpoint(
+    runner, job, data, unbroken, out, tmp_path, flag, harm
+):
+    files = {"--data": data, "--eval": data, flag: shutil.copy(data, tmp_path / "harmed.pt")}
+    with started(command(runner, job, files["--data"], out, *FLAGS, "--eval", files["--eval"])) as process:
+        wait_for_epoch(process, 1)
+        harm(files[flag])
+        errors = process.communicate(timeout=TIMEOUT)[1].decode()
+    assert process.returncode == 1 and "harmed.pt was" in errors and "while in use" in errors
+    position = jit.load(str(out)).host_state
+    epochs = train(runner, out, data, out, *FLAGS, "--eval", data)[:-1]
+    assert epochs[0]["epoch"] == position["train.batches_done"] // 7 + (flag == "--data")
     assert_same_job(out, unbroken("native")[0])
 
 

@@ -101,6 +101,43 @@ def test_set_refuses_what_the_schedule_would_overwrite(runner, data, out, tmp_pa
     assert result.returncode == 2 and "the job's schedule sets lr by itself" in result.stderr
 
 
+@pytest.fixture(scope="module")
+def many_rules(tmp_path_factory):
+    model = classifier(nn.Linear(16, 16))
+    params, options = list(model.parameters()), {"kernel": "portable"}
+    parts = [
+        so.Lion(params[:3], lr=1e-4, weight_decay=0.1, decouple_lr=True, **options),
+        so.Prodigy(params[3:4], **options),
+        so.Adagrad(params[4:5], **options),
+        so.SGD(params[5:], **options),
+    ]
+    path = tmp_path_factory.mktemp("rules") / "job.pt"
+    so.save(so.combine(parts), path, model=model, loss=nn.CrossEntropyLoss())
+    return path
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("0.lr=1e-2", "Lion's max_lr may have been worked out from lr; give --set max_lr=VALUE too"),
+        ("d0=1e-3", "--set d0: Prodigy settles it when it is built"),
+        ("initial_accumulator_value=1", "Adagrad only starts its state from it"),
+        ("nesterov=true", "nesterov needs a momentum"),
+    ],
+)
+def test_set_refuses_what_would_not_be_as_built(runner, many_rules, data, out, setting, message):
+    result = run(command(runner, many_rules, data, out, "--set", setting, "--kernel", "portable"))
+    assert (result.returncode, out.exists()) == (2, False) and message in result.stderr
+
+
+def test_set_with_max_lr_equals_a_lion_built_so(runner, data, out, tmp_path):
+    model, options = classifier(), {"weight_decay": 0.1, "decouple_lr": True}
+    job = save_job(tmp_path / "job.pt", model, rule=so.Lion, lr=1e-4, **options)
+    train(runner, job, data, out, "--no-shuffle", "--set", "lr=1e-2", "--set", "max_lr=1e-2")
+    python_loop(model, so.Lion(model.parameters(), lr=1e-2, kernel="portable", **options), examples(), 1, 32)
+    torch.testing.assert_close(weights(out), dict(model.state_dict()))
+
+
 def test_the_best_is_kept_and_patience_ends_the_run_across_a_resume(runner, data, out, tmp_path):
     schedule = so.schedules.ReduceLROnPlateau(factor=0.8, patience=5)
     job = save_job(tmp_path / "job.pt", classifier(nn.Dropout(0.1)), schedule=schedule)
@@ -129,11 +166,6 @@ def test_the_best_is_kept_and_patience_ends_the_run_across_a_resume(runner, data
     assert_identical(weights(best), weights(wanted))
     assert jit.load(str(out)).host_state == {}
 
-    # Another run knows nothing of that best, and says so.
-    result = run(command(runner, out, data, out, "--eval", held_out, "--keep-best", best))
-    assert result.returncode == 0 and "best.pt is there already" in result.stderr
-    assert_identical(weights(best), weights(out))
-
 
 def test_schedule_free_is_evaluated_and_exported_at_its_average(runner, data, out, tmp_path):
     model, (inputs, labels) = classifier(), examples()
@@ -154,6 +186,15 @@ def test_schedule_free_is_evaluated_and_exported_at_its_average(runner, data, ou
     report(runner, "export", out, "--out", file := tmp_path / "out.safetensors")
     torch.testing.assert_close(load_file(file), dict(model.state_dict()))
     report(runner, "predict", out, "--data", data, "--out", file)
+    torch.testing.assert_close(load_file(file)["output"], model(inputs))
+
+    loaded = so.load(out, kernel="portable")
+    at_training = loaded(inputs).detach()
+    torch.testing.assert_close(loaded.eval()(inputs), load_file(file)["output"])
+    assert loaded.loss([inputs, labels]).item() == pytest.approx(last["eval_loss"], rel=1e-5)
+    torch.testing.assert_close(loaded.train()(inputs), at_training)
+    so.save(loaded.eval(), tmp_path / "for evaluation.pt")
+    report(runner, "predict", tmp_path / "for evaluation.pt", "--data", data, "--out", file)
     torch.testing.assert_close(load_file(file)["output"], model(inputs))
 
     # A job that was saved at its average trains on from where it was.

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -159,6 +160,32 @@ def test_shards_accumulated_over_ignored_labels_equal_one_batch(runner, out, tmp
     assert together["loss"] == pytest.approx(alone["loss"], rel=1e-5)
 
 
+def test_ranks_skip_and_pass_over_together_and_find_a_count_of_labels(runner, out, tmp_path):
+    def loss(output, target):
+        return nn.functional.cross_entropy(output, target, reduction="sum") / (target != -100).sum()
+
+    model, (inputs, labels) = classifier(), examples(40)
+    labels[3:16], inputs[31, 0] = -100, torch.nan
+    job = save_job(tmp_path / "job.pt", model, loss, so.SGD, lr=1, momentum=0.5, skip_nonfinite=True)
+    data = save_data(tmp_path / "data.pt", (inputs, labels))
+    last = train_on(2, runner, job, data, out, "--no-shuffle", "--batch-size", 8, "--kernel", "portable")[-1]
+    others = [*range(8), *range(16, 24), *range(32, 40)]
+    opt = torch.optim.SGD(model.parameters(), lr=1, momentum=0.5)
+    python_loop(model, opt, (inputs[others], labels[others]), 1, 8, loss)
+    torch.testing.assert_close(weights(out), dict(model.state_dict()))
+    assert (last["steps"], last["skipped"]) == (3, 1)
+
+
+def test_rank_0_writes_a_checkpoint_when_another_loses_its_data(runner, job, data, out, tmp_path):
+    copy = shutil.copy(data, tmp_path / "copy.pt")
+    with started([command(runner, job, own, out, "--epochs", 10**6) for own in (data, copy)]) as processes:
+        processes[0].stdout.readline()
+        os.truncate(copy, 0)
+        (_, stderr, status), other = outcomes(processes)
+    assert (status, other) == (1, ("", "", 1)) and f"on rank 1: {copy} was cut short" in stderr
+    assert jit.load(str(out)).host_state["train.batches_done"] >= 2
+
+
 def test_under_torchrun(runner, job, data, out, tmp_path):
     stdout = torchrun("--no-python", *command(runner, job, data, out))
     assert [json.loads(line)["steps"] for line in stdout.splitlines()] == [2, 2]
@@ -171,7 +198,7 @@ def with_dropout(tmp_path_factory):
     return save_job(tmp_path_factory.mktemp("dropout") / "job.pt", classifier(nn.Dropout(0.2)), native=True)
 
 
-@pytest.mark.parametrize(("victim", "blow"), [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGTERM)])
+@pytest.mark.parametrize(("victim", "blow"), [(2, signal.SIGKILL), (0, signal.SIGKILL), (1, signal.SIGQUIT)])
 def test_a_rank_that_ends_ends_all_and_the_run_resumes(runner, with_dropout, out, tmp_path, victim, blow):
     data = save_shards(tmp_path / "shards", dict(zip(["input", "y"], examples(49), strict=True)), [9, 30, 10])
     endless = command(runner, with_dropout, data, out, "--epochs", 10**6, "--checkpoint-every", 3)
@@ -181,7 +208,7 @@ def test_a_rank_that_ends_ends_all_and_the_run_resumes(runner, with_dropout, out
             time.sleep(0.005)
         processes[victim].send_signal(blow)
         results = outcomes(processes)
-    if blow == signal.SIGTERM:
+    if blow != signal.SIGKILL:
         assert [status for *_, status in results] == [128 + blow] * 3
     else:
         del results[victim]

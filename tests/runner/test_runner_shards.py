@@ -122,6 +122,17 @@ def test_a_shard_that_is_cut_short_meanwhile_is_named(runner, job, out, tmp_path
         os.truncate(folder / "part-001.safetensors", 0)
         errors = process.communicate(timeout=TIMEOUT)[1].decode()
     assert process.returncode == 1 and "part-001.safetensors was cut short while in use" in errors
+    assert so.load(out, kernel="portable").host_state["train.batches_done"] >= 2
+
+
+def test_shards_in_a_subfolder_are_refused_unless_a_flag_names_them(runner, job, out, tmp_path):
+    folder = save_shards(tmp_path / "shards", named(*examples()), [25, 25])
+    (folder / "more").mkdir()
+    inner = save_shards(folder / "more" / "deeper", named(*examples(32)), [32])
+    for arguments in (command(runner, job, folder, out), [runner, "eval", job, "--data", folder]):
+        result = run(arguments)
+        assert result.returncode == 2 and f"would leave out {inner}/part-000.safetensors" in result.stderr
+    assert train(runner, job, folder, out, "--eval", inner)[-1]["steps"] == 2
 
 
 class Mixed(nn.Module):

@@ -18,6 +18,8 @@ from scriptoptim._native import kernels
 from scriptoptim.scripted import jit
 
 TIMEOUT = 120
+# Before a command that is to get SIGHUP, since the tests may run under nohup.
+HANGING_UP = [shutil.which("env"), "--default-signal=HUP"]
 
 
 def classifier(*extra):

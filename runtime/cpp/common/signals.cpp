@@ -5,7 +5,6 @@
 
 #include <atomic>
 #include <cerrno>
-#include <csignal>
 
 namespace scriptoptim {
 namespace {
@@ -29,8 +28,12 @@ void catch_stop_signals() {
   struct sigaction action{};
   action.sa_handler = on_signal;
   action.sa_flags = SA_RESTART;
-  ::sigaction(SIGINT, &action, nullptr);
-  ::sigaction(SIGTERM, &action, nullptr);
+  for (const int number : kStopSignals) {
+    struct sigaction before{};
+    ::sigaction(number, nullptr, &before);
+    // Under nohup, a run is meant to outlive its terminal.
+    if (number != SIGHUP || before.sa_handler != SIG_IGN) ::sigaction(number, &action, nullptr);
+  }
 }
 
 int stop_signal() { return received; }

@@ -1,10 +1,15 @@
 #pragma once
 
+#include <array>
 #include <chrono>
+#include <csignal>
 
 namespace scriptoptim {
 
-// From now on SIGINT and SIGTERM only ask the process to stop, so that it can write a checkpoint first.
+// What a terminal, torchrun or a cluster's scheduler sends to end a process.
+inline constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2, SIGXCPU};
+
+// From now on these only ask the process to stop, so that it can write a checkpoint first.
 void catch_stop_signals();
 
 // The signal that has asked, or 0.

@@ -21,6 +21,11 @@ bool has_column(const Listing& file, const std::string& name) {
   return std::ranges::count(file.names, name) > 0;
 }
 
+bool names_a_target(const std::string& name) {
+  constexpr std::string_view kUsual[] = {"label", "labels", "target", "targets", "y"};
+  return std::ranges::count(kUsual, name) > 0;
+}
+
 std::string names_in(const Listing& file) {
   constexpr size_t kMostShown = 20;
   std::vector<std::string> shown;
@@ -62,12 +67,32 @@ Columns::Columns(const Optimizer& job, const std::optional<std::string>& flag, W
       throw InputError("--columns is '" + *flag + "', but must be names with commas between");
   }
   if (flag && wanted == Wanted::Inputs && ends_in_a_target(asked_.size(), asked_.back())) {
-    leave_out(in_quotes(asked_.back()), asked_.size() - 1);
+    asked_target_ = asked_.back();
     asked_.pop_back();
   }
 }
 
+Columns Columns::with_spare() const {
+  Columns more = *this;
+  more.takes_spare_ = true;
+  return more;
+}
+
 Arrangement Columns::arrange(const Listing& file, bool held_out) {
+  Arrangement found = without_spare(file, held_out);
+  if (!takes_spare_) return found;
+  if (file.names.empty() && found.columns.size() == file.entries.size())
+    throw std::runtime_error("it lacks the column " + *spare_ + " of the first --data");
+  found.columns.push_back(file.names.empty()
+                              ? found.columns.size()
+                              : columns_named(file, {spare_name_}, "the first --data").front());
+  found.slots.push_back(found.slots.back() + 1);
+  return found;
+}
+
+Arrangement Columns::without_spare(const Listing& file, bool held_out) {
+  if (asked_target_ && has_column(file, *asked_target_))
+    leave_out(file, columns_named(file, {*asked_target_}, "--columns").front(), asked_.size());
   if (!asked_.empty()) return by_flag(file);
   if (!first_names_) {
     const Arrangement first = by_itself(file);
@@ -93,27 +118,51 @@ Arrangement Columns::by_flag(const Listing& file) const {
   return named && named->columns == columns ? *named : Arrangement{columns, counting(columns.size())};
 }
 
-Arrangement Columns::by_itself(const Listing& file) const {
-  if (wanted_ == Wanted::Inputs) return inputs_by_itself(file);
-  const size_t count = file.entries.size();
-  const auto named = file.names.empty() ? std::nullopt : by_arguments(file, counting(count));
-  return named ? *named : in_order(file, count);
+Arrangement Columns::by_itself(const Listing& whole) {
+  const std::vector<size_t> kept = without_extras(whole);
+  Listing file{{}, {}, whole.ordered};
+  for (const size_t column : kept) {
+    file.entries.push_back(whole.entries[column]);
+    if (!whole.names.empty()) file.names.push_back(whole.names[column]);
+  }
+  const bool wants_all = wanted_ == Wanted::All;
+  const auto named =
+      wants_all && !file.names.empty() ? by_arguments(file, counting(kept.size())) : std::nullopt;
+  Arrangement found = named ? *named : wants_all ? in_order(file, kept.size()) : inputs_by_itself(file);
+  for (size_t& column : found.columns) column = kept[column];
+  return found;
 }
 
-Arrangement Columns::inputs_by_itself(const Listing& file) const {
+// A dict may hold a vocabulary or a version beside its columns. What is no tensor, but may have been meant
+// for an argument or as the target, is kept, so that it is refused and not lost.
+std::vector<size_t> Columns::without_extras(const Listing& file) const {
+  if (file.names.empty()) return counting(file.entries.size());
+  std::vector<size_t> columns, with_arrays;
+  for (size_t i = 0; i < file.names.size(); ++i) {
+    const Entry& entry = file.entries[i];
+    const bool is_column = (entry.is_column() && !file.names[i].empty()) || argument_named(file.names[i]) ||
+                           (entry.is_array && names_a_target(file.names[i]));
+    if (is_column) columns.push_back(i);
+    if (is_column || entry.is_column() || entry.is_array) with_arrays.push_back(i);
+  }
+  if (with_arrays.empty()) return counting(file.entries.size());
+  const auto is_an_argument = [&](size_t i) { return argument_named(file.names[i]).has_value(); };
+  const bool needs_target = has_criterion_ && (has_target_ || !std::ranges::all_of(columns, is_an_argument));
+  return columns.size() >= places() + needs_target ? columns : with_arrays;
+}
+
+Arrangement Columns::inputs_by_itself(const Listing& file) {
   std::vector<size_t> known, others;
   for (size_t column = 0; column < file.names.size(); ++column)
     (argument_named(file.names[column]) ? known : others).push_back(column);
   if (const auto named = known.empty() || others.size() > 1 ? std::nullopt : by_arguments(file, known)) {
-    if (!others.empty()) leave_out(in_quotes(file.names[others.front()]), known.size());
+    if (!others.empty()) leave_out(file, others.front(), known.size());
     return *named;
   }
   const size_t count = file.entries.size();
   const bool has_one = ends_in_a_target(count, file.names.empty() ? "" : file.names.back());
-  const Arrangement inputs = in_order(file, count - has_one);
-  if (has_one)
-    leave_out(file.names.empty() ? std::to_string(count - 1) : in_quotes(file.names.back()), count - 1);
-  return inputs;
+  if (has_one) leave_out(file, count - 1, count - 1);
+  return in_order(file, count - has_one);
 }
 
 // A column that could also fill an optional argument is the target, as in training, unless it has that name.
@@ -123,12 +172,14 @@ bool Columns::ends_in_a_target(size_t count, const std::string& last_name) const
   return count > std::max<size_t>(inputs, 1) && !argument_named(last_name);
 }
 
-// Says so, if the model has an argument that the column could have been meant for.
-void Columns::leave_out(const std::string& target, size_t inputs) const {
-  const size_t places = std::ranges::count_if(arguments_, &Argument::takes_tensor);
-  if (!first_names_ && inputs < places)
-    note("taking column " + target + " for the target, and leaving it out");
+void Columns::leave_out(const Listing& file, size_t column, size_t inputs) {
+  const std::string name = file.names.empty() ? "" : file.names[column];
+  if (spare_ || inputs >= places() || names_a_target(name)) return;
+  spare_ = file.names.empty() ? std::to_string(column) : in_quotes(name);
+  spare_name_ = name;
 }
+
+size_t Columns::places() const { return std::ranges::count_if(arguments_, &Argument::takes_tensor); }
 
 // The first `count` columns.
 Arrangement Columns::in_order(const Listing& file, size_t count) const {

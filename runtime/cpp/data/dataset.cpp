@@ -97,7 +97,19 @@ Batch Dataset::batch(std::span<const int64_t> rows) const {
     at::Tensor& entry = batch[slots[i]] = gather(i, places);
     if (!device_.is_cpu()) entry = entry.to(device_);
   }
+  check_files(places);
   return batch;
+}
+
+// A system call for each of a thousand shards would outweigh a small step, so only the first few get one.
+void Dataset::check_files(const std::vector<Place>& places) const {
+  constexpr size_t kMostAsked = 4;
+  c10::SmallVector<const Shard*, kMostAsked> asked;
+  for (const auto& [shard, row] : places) {
+    if (std::ranges::count(asked, shard) > 0) continue;
+    shard->file().check_whole();
+    if (asked.size() < kMostAsked) asked.emplace_back(shard)->file().check_unwritten();
+  }
 }
 
 at::Tensor Dataset::column(size_t index, std::span<const int64_t> rows) const {
@@ -172,6 +184,8 @@ void for_each_batch(const std::string& job_path, const Dataset& data, int64_t ba
     try {
       run(rows);
     } catch (const InputError&) {
+      throw;
+    } catch (const DataLost&) {
       throw;
     } catch (const std::exception& error) {
       throw InputError(c10::str(data.path(), " does not fit ", job_path, ": ", message_of(error),

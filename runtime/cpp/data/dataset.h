@@ -19,6 +19,7 @@ class Dataset {
 
   // For messages.
   const std::string& path() const { return path_; }
+  c10::Device device() const { return device_; }
   int64_t rows() const { return starts_.back(); }
   // It reads all of the data.
   int64_t checksum() const;
@@ -27,7 +28,7 @@ class Dataset {
   const Dtypes& dtypes() const { return dtypes_; }
   void give_as(Dtypes dtypes) { dtypes_ = std::move(dtypes); }
 
-  // A copy of these rows, which a model is free to write to.
+  // A copy of these rows, which a model is free to write to. Throws DataLost.
   Batch batch(std::span<const int64_t> rows) const;
   // One column of that, on the CPU.
   at::Tensor column(size_t index, std::span<const int64_t> rows) const;
@@ -43,6 +44,7 @@ class Dataset {
 
   void add(Shard shard);
   std::vector<Place> places_of(std::span<const int64_t> rows) const;
+  void check_files(const std::vector<Place>& places) const;
   at::Tensor gather(size_t index, const std::vector<Place>& places) const;
   at::Tensor gather_alike(size_t index, const std::vector<Place>& places) const;
 

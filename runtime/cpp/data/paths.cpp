@@ -27,14 +27,49 @@ std::vector<std::string> shards_in(const std::string& folder) {
       shards.push_back(entry.path());
   }
   if (error) throw InputError("cannot read " + folder + ": " + error.message());
-  if (shards.empty())
-    throw InputError(folder +
-                     " is a folder with no safetensors or torch.save file; folders in it are not searched");
+  if (shards.empty()) throw InputError(folder + " is a folder with no safetensors or torch.save file");
   std::ranges::sort(shards);
   return shards;
 }
 
+// A file in `folder`, at any depth, that could be a shard and is not at or under one of `named`.
+std::optional<std::string> stray_shard(const std::filesystem::path& folder,
+                                       const std::vector<std::string>& named) {
+  std::error_code ignored;
+  const auto is_named = [&](const std::filesystem::path& path) {
+    return std::ranges::any_of(
+        named, [&](const std::string& other) { return std::filesystem::equivalent(path, other, ignored); });
+  };
+  if (is_named(folder)) return std::nullopt;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    if (!is_shard_name(entry.path())) continue;
+    if (!entry.is_directory(ignored) && !is_named(entry.path())) return entry.path();
+    if (const auto found = stray_shard(entry.path(), named)) return found;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+// Reading them could leak held-out rows into training, and passing over them could lose most of the data.
+void check_subfolders(const Flags& flags) {
+  std::vector<std::string> named = {flags.file()};
+  for (const std::string flag : {"--data", "--eval", "--out", "--keep-best"})
+    std::ranges::copy(flags.texts(flag), std::back_inserter(named));
+  for (const std::string flag : {"--data", "--eval"}) {
+    for (const std::string& path : flags.texts(flag)) {
+      std::error_code ignored;
+      for (const auto& entry : std::filesystem::directory_iterator(path, ignored)) {
+        if (!is_shard_name(entry.path()) || !entry.is_directory(ignored)) continue;
+        if (const auto stray = stray_shard(entry.path(), named)) {
+          throw InputError(c10::str(flag, " ", path, " would leave out ", *stray,
+                                    ", which is in a subfolder; give each folder of shards its own ", flag,
+                                    ", or move it away"));
+        }
+      }
+    }
+  }
+}
 
 std::vector<std::string> shard_paths(const std::vector<std::string>& paths) {
   std::vector<std::string> files;

@@ -11,6 +11,9 @@ namespace scriptoptim {
 // `paths`, with each folder replaced by its shards in the order of their names.
 std::vector<std::string> shard_paths(const std::vector<std::string>& paths);
 
+// Refuses a folder of --data or --eval that has files in a subfolder, unless the flags name those too.
+void check_subfolders(const Flags& flags);
+
 // Refuses a value of `flag` that cannot be written, or that would change --data or --eval.
 void check_output(const Flags& flags, const std::string& flag);
 

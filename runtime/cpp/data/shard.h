@@ -36,6 +36,7 @@ class Shard {
   Shard(const std::string& path, const Arrange& arrange);
 
   const std::string& path() const { return path_; }
+  const Mapping& file() const { return *file_; }
   const std::vector<Column>& columns() const { return columns_; }
   const std::vector<size_t>& slots() const { return slots_; }
   int64_t rows() const { return columns_.front().entry.sizes.front(); }

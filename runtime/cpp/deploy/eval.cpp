@@ -1,5 +1,6 @@
 #include "common/artifact.h"
 #include "common/output.h"
+#include "data/paths.h"
 #include "deploy/commands.h"
 #include "job/evaluate.h"
 #include "job/open.h"
@@ -10,6 +11,7 @@ int run_eval(const std::vector<std::string>& args) {
   const Flags flags(args, "JOB", {"--data", "--columns", "--batch-size"});
   flags.required("--data");
   const int64_t batch_size = batch_size_of(flags);
+  check_subfolders(flags);
   prepare_torch();
   Optimizer job = as_job(load_artifact(flags.file(), flags, /*quiet=*/true), flags.file());
   Columns columns(job, flags.text("--columns"));

@@ -14,12 +14,13 @@ class TensorFile {
   // Throws InputError if the format cannot hold these tensors.
   TensorFile(const std::string& path, const std::vector<Outline>& tensors);
 
-  // The next elements of the tensor `index`.
-  void append(size_t index, const at::Tensor& piece);
+  // The next piece of the tensor `index`, along `axis`.
+  void append(size_t index, const at::Tensor& piece, int64_t axis = 0);
   void commit() { file_.commit(); }
 
  private:
   AtomicFile file_;
+  const std::vector<Outline> tensors_;
   std::vector<int64_t> offsets_;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/input_error.h"
+#include "data/mapping.h"
 
 namespace scriptoptim {
 namespace {
@@ -31,42 +32,45 @@ std::span<const at::Tensor> inputs_of(const Optimizer& job, const Batch& batch) 
   return std::span(batch).first(batch.size() - has_criterion(job));
 }
 
-std::vector<c10::IValue> arguments_of(const Optimizer& job, std::span<const at::Tensor> inputs) {
-  std::vector<c10::IValue> arguments(inputs.begin(), inputs.end());
-  for (size_t slot = 0; slot < inputs.size(); ++slot) {
-    if (!inputs[slot].defined()) arguments[slot] = forward_arguments(job)[slot].default_value().value();
-  }
-  return arguments;
+// Not by the job's own forward, which in evaluation mode moves the parameters to their average.
+c10::IValue forward_of(const Optimizer& job, std::span<const at::Tensor> inputs, torch::jit::Function* copy) {
+  const torch::jit::Module model = model_of(job);
+  std::vector<c10::IValue> arguments = {model._ivalue()};
+  for (size_t slot = 0; slot < inputs.size(); ++slot)
+    arguments.push_back(inputs[slot].defined() ? inputs[slot]
+                                               : forward_arguments(job)[slot].default_value().value());
+  return (copy ? *copy : model.get_method("forward").function())(std::move(arguments));
 }
 
 at::Tensor loss_of(const Optimizer& job, const Batch& batch) {
+  // It words the error for a wrong number of columns.
   if (is_whole(batch)) return job.call("loss", {batch}).toTensor();
-  return loss_from(job, job.call("forward", arguments_of(job, inputs_of(job, batch))), batch);
+  return loss_from(job, forward_of(job, inputs_of(job, batch)), batch);
 }
 
-double step_with(const Optimizer& job, const std::function<LossAndGradients()>& gradients) {
+std::optional<double> step_with(const Optimizer& job,
+                                const std::function<std::optional<LossAndGradients>()>& gradients) {
   const auto call = [&](const std::string& method, std::vector<c10::IValue> arguments) {
     return as_input_error([&] { return job.call(method, std::move(arguments)); });
   };
-  const auto [loss, grads] = gradients();
+  const std::optional<LossAndGradients> first = gradients();
+  if (!first) return std::nullopt;
+  const auto& [loss, grads] = *first;
   if (!job.module().attr("searches").toBool()) {
     call("step", {grads});
     return loss;
   }
-  for (bool again = call("_search", {loss, grads, true}).toBool(); again;) {
-    const auto [later_loss, later_grads] = gradients();
-    again = call("_search", {later_loss, later_grads, false}).toBool();
+  try {
+    for (bool again = call("_search", {loss, grads, true}).toBool(); again;) {
+      const std::optional<LossAndGradients> later = gradients();
+      if (!later) throw InputError("no label counts in a later evaluation of the same batch");
+      again = call("_search", {later->first, later->second, false}).toBool();
+    }
+  } catch (const DataLost& loss_of_data) {
+    // The parameters are in the middle of a search, so there is no whole step to save.
+    throw std::runtime_error(loss_of_data.what());
   }
   return loss;
-}
-
-double train_step(const Optimizer& job, const Batch& batch) {
-  if (is_whole(batch)) return job.call("train_step", {batch}).toTensor().item<double>();
-  return step_with(job, [&]() -> LossAndGradients {
-    const at::Tensor loss = loss_of(job, batch);
-    c10::IValue grads = job.call("_gradients_of", {loss});
-    return {loss.item<double>(), std::move(grads)};
-  });
 }
 
 }  // namespace scriptoptim

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -15,6 +16,8 @@ using Batch = std::vector<at::Tensor>;
 // The loss, and a list with each parameter's gradient or None.
 using LossAndGradients = std::pair<double, c10::IValue>;
 
+inline torch::jit::Module model_of(const Optimizer& job) { return job.module().attr("model").toModule(); }
+
 // If not, the whole batch goes to the model, whose output is the loss.
 bool has_criterion(const Optimizer& job);
 // The loss of `batch`, for which the model has given `output`.
@@ -24,13 +27,15 @@ at::Tensor loss_from(const Optimizer& job, const c10::IValue& output, const Batc
 std::span<const c10::Argument> forward_arguments(const Optimizer& job);
 // The part of `batch` that goes to the model.
 std::span<const at::Tensor> inputs_of(const Optimizer& job, const Batch& batch);
-// What `forward` is to be given for them.
-std::vector<c10::IValue> arguments_of(const Optimizer& job, std::span<const at::Tensor> inputs);
+// The model's output. `copy` stands in for its forward, if it is not null.
+c10::IValue forward_of(const Optimizer& job, std::span<const at::Tensor> inputs,
+                       torch::jit::Function* copy = nullptr);
 
 at::Tensor loss_of(const Optimizer& job, const Batch& batch);
 
-// One step, for which `gradients` is called as often as the rule asks. Returns the first loss.
-double step_with(const Optimizer& job, const std::function<LossAndGradients()>& gradients);
-double train_step(const Optimizer& job, const Batch& batch);
+// One step, for which `gradients` is called as often as the rule asks. Returns the first loss, or nothing,
+// with no step, if `gradients` has none to give.
+std::optional<double> step_with(const Optimizer& job,
+                                const std::function<std::optional<LossAndGradients>()>& gradients);
 
 }  // namespace scriptoptim

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <torch/csrc/jit/api/module.h>
-
-#include <vector>
+#include "job/model_state.h"
 
 namespace scriptoptim {
 
@@ -13,40 +11,19 @@ class DryRun {
   enum class Mode { Training, Evaluation };
 
   // Gradients stay on for training, since a loss may take some itself, as a gradient penalty does.
-  DryRun(torch::jit::Module& job, Mode mode) : grad_mode_(mode == Mode::Training) {
-    for (torch::jit::Module part : job.children()) {
-      if (part._ivalue() == job.attr("engine").toObject()) continue;
-      for (const torch::jit::Module& module : part.modules()) set_aside(module._ivalue());
-      if (mode == Mode::Evaluation) part.eval();
+  DryRun(const torch::jit::Module& job, Mode mode) : grad_mode_(mode == Mode::Training), state_(job) {
+    state_.put_copies();
+    for (const char* part : {"model", "criterion"}) {
+      if (mode == Mode::Evaluation) job.attr(part).toModule().eval();
     }
   }
   DryRun(const DryRun&) = delete;
   DryRun& operator=(const DryRun&) = delete;
-  ~DryRun() {
-    // In reverse, since a module that is used twice was set aside twice.
-    for (auto kept = kept_.rbegin(); kept != kept_.rend(); ++kept)
-      kept->object->setSlot(kept->slot, kept->value);
-  }
+  ~DryRun() { state_.put_originals(); }
 
  private:
-  struct Kept {
-    c10::intrusive_ptr<c10::ivalue::Object> object;
-    size_t slot;
-    c10::IValue value;
-  };
-
-  void set_aside(const c10::intrusive_ptr<c10::ivalue::Object>& object) {
-    for (size_t slot = 0; slot < object->slots().size(); ++slot) {
-      const c10::IValue value = object->getSlot(slot);
-      kept_.push_back({object, slot, value});
-      if (value.isTensor() && !object->type()->is_parameter(slot) && !value.toTensor().requires_grad()) {
-        object->setSlot(slot, value.toTensor().clone());
-      }
-    }
-  }
-
   const at::AutoGradMode grad_mode_;
-  std::vector<Kept> kept_;
+  ModelState state_;
 };
 
 }  // namespace scriptoptim

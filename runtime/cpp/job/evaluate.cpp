@@ -1,21 +1,11 @@
 #include "job/evaluate.h"
 
+#include <algorithm>
+
+#include "common/input_error.h"
 #include "embed/engine.h"
-#include "job/label_watch.h"
 
 namespace scriptoptim {
-namespace {
-
-std::optional<double> threshold_of(const torch::jit::Module& job) {
-  for (const torch::jit::Module& module : job.attr("criterion").toModule().modules()) {
-    const std::string& name = module.type()->name()->name();
-    if (name == "BCEWithLogitsLoss") return 0.0;
-    if (name == "BCELoss") return 0.5;
-  }
-  return std::nullopt;
-}
-
-}  // namespace
 
 JsonLine& add_evaluation(JsonLine& line, const std::optional<Evaluation>& evaluation) {
   if (evaluation) line.add("eval_loss", evaluation->loss);
@@ -23,44 +13,53 @@ JsonLine& add_evaluation(JsonLine& line, const std::optional<Evaluation>& evalua
   return line;
 }
 
-Evaluator::Evaluator(Optimizer& job) : job_(job), model_(job), threshold_(threshold_of(job.module())) {}
+Evaluator::Evaluator(Optimizer& job) : job_(job), model_(job), threshold_(threshold_of(job)) {}
 
 void Evaluator::add(const Dataset& data, std::span<const int64_t> rows) {
   const Batch batch = data.batch(rows);
   const bool own_loss = !has_criterion(job_);
   classifies_ &= threshold_ || batch.back().scalar_type() == at::kLong;
-  // Both before the loss, which is free to write to them.
-  const at::Tensor target = classifies_ ? batch.back().clone() : at::Tensor();
   const c10::IValue output = !own_loss     ? model_.forward(inputs_of(job_, batch))
                              : classifies_ ? predict_without_target(data.batch(rows))
                                            : c10::IValue();
-  const at::Tensor guess = classifies_ ? guesses(output, target) : at::Tensor();
-  const int64_t classes = guess.defined() && !threshold_ ? output.toTensor().size(1) : 0;
+  // Both before the loss, which is free to write to them.
+  const at::Tensor target = classifies_ ? batch.back().clone() : at::Tensor();
+  const at::Tensor scores = classifies_ && output.isTensor() ? output.toTensor().clone() : at::Tensor();
 
-  LabelWatch watch;
+  std::optional<LabelWatch> watch(std::in_place);
   const at::Tensor loss = own_loss ? model_.loss(batch) : loss_from(job_, output, batch);
+  const std::vector<LabelLoss> losses = watch->losses();
+  watch.reset();
   // With no label that counts, the loss is NaN.
-  if (const double weight = watch.divisor().value_or(rows.size()); weight != 0) {
+  if (const double weight = weight_of(weighing_of(losses, data, std::ssize(rows)), losses, std::ssize(rows));
+      weight != 0) {
     loss_sum_ += loss.item<double>() * weight;
     loss_weight_ += weight;
   }
 
-  classifies_ = guess.defined();
   if (!classifies_) return;
-  if (threshold_) {
-    right_ += guess.eq(target.gt(0.5)).sum().item<int64_t>();
-    labels_ += target.numel();
-    return;
+  const std::optional<Hits> hits =
+      threshold_ ? binary_hits(scores, target, *threshold_) : class_hits(job_, scores, target, losses);
+  classifies_ = hits.has_value();
+  if (hits) hits_ = {hits_.right + hits->right, hits_.labels + hits->labels};
+}
+
+// A loss that sums its labels' terms may divide by their number itself, which only a trial shows.
+Weighing Evaluator::weighing_of(const std::vector<LabelLoss>& losses, const Dataset& data, int64_t rows) {
+  if (std::ranges::all_of(losses, &LabelLoss::is_mean)) return Weighing::WeightedLabels;
+  if (!weighing_) {
+    try {
+      weighing_ = find_weighing(job_, data, rows);
+    } catch (const InputError&) {
+      weighing_ = Weighing::Rows;
+    }
   }
-  const at::Tensor counted =
-      target.ge(0).logical_and(target.lt(classes)).logical_and(target.ne(watch.ignored_label().value_or(-1)));
-  right_ += guess.eq(target).logical_and(counted).sum().item<int64_t>();
-  labels_ += counted.sum().item<int64_t>();
+  return *weighing_ == Weighing::Sum ? Weighing::Rows : *weighing_;
 }
 
 Evaluation Evaluator::result() const {
   Evaluation evaluation{loss_sum_ / loss_weight_, std::nullopt};
-  if (classifies_ && labels_ > 0) evaluation.accuracy = static_cast<double>(right_) / labels_;
+  if (classifies_ && hits_.labels > 0) evaluation.accuracy = static_cast<double>(hits_.right) / hits_.labels;
   return evaluation;
 }
 
@@ -72,16 +71,6 @@ c10::IValue Evaluator::predict_without_target(const Batch& batch) const {
     // It needs one. Any other fault shows again in the loss.
     return {};
   }
-}
-
-// Undefined if the job is no classifier. As torch's losses have it, the classes are the second dimension.
-at::Tensor Evaluator::guesses(const c10::IValue& output, const at::Tensor& target) const {
-  if (!output.isTensor()) return {};
-  const at::Tensor& scores = output.toTensor();
-  if (threshold_) return scores.gt(*threshold_);
-  if (scores.dim() < 2 || scores.size(1) < 2) return {};
-  const at::Tensor guess = scores.argmax(1);
-  return guess.sizes() == target.sizes() ? guess : at::Tensor();
 }
 
 Evaluation evaluate(Optimizer& job, const Dataset& data, int64_t batch_size) {

@@ -5,8 +5,9 @@
 #include "common/output.h"
 #include "data/dataset.h"
 #include "embed/optimizer.h"
-#include "job/calls.h"
+#include "job/accuracy.h"
 #include "job/inference.h"
+#include "job/weighing.h"
 
 namespace scriptoptim {
 
@@ -28,17 +29,16 @@ class Evaluator {
 
  private:
   c10::IValue predict_without_target(const Batch& batch) const;
-  at::Tensor guesses(const c10::IValue& output, const at::Tensor& target) const;
+  Weighing weighing_of(const std::vector<LabelLoss>& losses, const Dataset& data, int64_t rows);
 
   const Optimizer& job_;
   const Inference model_;
-  // The output above which a binary classifier says yes, if the job's loss is that of one.
   const std::optional<double> threshold_;
+  std::optional<Weighing> weighing_;
   double loss_sum_ = 0;
   double loss_weight_ = 0;
   bool classifies_ = true;
-  int64_t right_ = 0;
-  int64_t labels_ = 0;
+  Hits hits_;
 };
 
 // The mean loss, and the accuracy if the job is a classifier.

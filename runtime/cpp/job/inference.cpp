@@ -7,7 +7,7 @@ namespace scriptoptim {
 Inference::Inference(Optimizer& job)
     : job_(job),
       dry_run_(job.module(), DryRun::Mode::Evaluation),
-      traced_(traced_for_evaluation(job.module().get_method("forward"))) {
+      traced_(traced_for_evaluation(model_of(job).get_method("forward"))) {
   // use_average() there and back would round the weights.
   const std::vector<at::Tensor> params = job.params();
   std::vector<at::Tensor> averages = job.eval_params();
@@ -25,10 +25,7 @@ Inference::~Inference() {
 }
 
 c10::IValue Inference::forward(std::span<const at::Tensor> inputs) const {
-  std::vector<c10::IValue> arguments = arguments_of(job_, inputs);
-  if (!traced_) return job_.call("forward", std::move(arguments));
-  arguments.insert(arguments.begin(), job_.module()._ivalue());
-  return (*traced_)(std::move(arguments));
+  return forward_of(job_, inputs, traced_.get());
 }
 
 at::Tensor Inference::loss(const Batch& batch) const {

@@ -1,15 +1,28 @@
 #pragma once
 
+#include <ATen/core/Tensor.h>
 #include <ATen/record_function.h>
 
-#include <optional>
 #include <vector>
 
 namespace scriptoptim {
 
-// A cross-entropy is a mean over the labels that count, by their classes' weights, and not over rows. While
-// one of these lives, it notes what such losses on this thread divide by, wherever in a model or a loss they
-// are.
+// One call of cross_entropy or nll_loss over labels.
+struct LabelLoss {
+  // The classes are in dimension 1, whatever the model's output was like.
+  at::Tensor scores;
+  at::Tensor labels;
+  at::Tensor class_weights;  // Or undefined.
+  bool is_mean;
+  int64_t ignored_label;
+
+  at::Tensor counted() const { return labels.ne(ignored_label); }
+  double count() const { return counted().sum().item<double>(); }
+  // What its mean divides by: the labels that count, by their classes' weights.
+  double weighted_count() const;
+};
+
+// While one of these lives, it notes such losses on this thread, wherever in a model or a loss they are.
 class LabelWatch {
  public:
   LabelWatch();
@@ -17,23 +30,15 @@ class LabelWatch {
   LabelWatch& operator=(const LabelWatch&) = delete;
   ~LabelWatch();
 
-  // Nothing if there was no such mean, or there were several that differ.
-  std::optional<double> divisor() const;
-  // The same, but the mean of those that differ, so that batches are weighed in one unit.
-  std::optional<double> mean_divisor() const;
-  // The losses' ignore_index, if they have one in common.
-  std::optional<int64_t> ignored_label() const;
+  const std::vector<LabelLoss>& losses() const { return losses_; }
 
  private:
   static std::unique_ptr<at::ObserverContext> on_call(const at::RecordFunction& call);
-  static void on_return(const at::RecordFunction& call, at::ObserverContext*);
 
   static inline thread_local LabelWatch* current_ = nullptr;
   const at::RecordFunctionGuard recording_;
   const at::CallbackHandle handle_;
-  bool in_a_mean_ = false;
-  std::vector<double> divisors_;
-  std::vector<int64_t> ignored_labels_;
+  std::vector<LabelLoss> losses_;
 };
 
 }  // namespace scriptoptim

@@ -3,8 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 
-#include <csignal>
-
 #include "common/output.h"
 #include "ranks/channel.h"
 #include "ranks/job_bytes.h"
@@ -12,11 +10,15 @@
 namespace scriptoptim {
 namespace {
 
-// Unwinds a rank whose peer has failed.
-struct PeerFailed {};
-
 // The numbers that a meeting sums. The census of the gradients follows them.
-enum Slot : int64_t { kFaults, kInterrupts, kTerminations, kValue, kWeight, kCensus };
+enum Slot : int64_t {
+  kFaults,
+  kLostData,
+  kValue,
+  kWeight,
+  kSignals,
+  kCensus = kSignals + kStopSignals.size()
+};
 
 // Every exchange begins with a meeting, and all meetings look alike. So a rank that fails, wherever it does,
 // can attend whichever one the others come to next, and tell them.
@@ -36,6 +38,8 @@ class ParallelTeam : public Team {
       return status;
     } catch (const PeerFailed&) {
       return report("");
+    } catch (const DataLost& error) {
+      return fail(1, error.what(), /*lost_data=*/true);
     } catch (const InputError& error) {
       return fail(2, error.what());
     } catch (const std::exception& error) {
@@ -70,12 +74,14 @@ class ParallelTeam : public Team {
   }
 
  private:
-  LossAndGradients total(const Optimizer& job, PartSum own) override {
+  std::optional<LossAndGradients> total(const Optimizer& job, PartSum own) override {
     const c10::IValue grads = own.grads();
     const at::Tensor slots = meet(own.loss(), own.weight(), channel_.census(grads));
+    if (slots[kWeight].item<double>() == 0) return std::nullopt;
     const double normaliser = own.normaliser(slots[kWeight].item<double>());
-    return {slots[kValue].item<double>() * normaliser,
-            channel_.combine(job.params(), grads, own.scale() * normaliser, slots.slice(0, kCensus))};
+    return LossAndGradients{
+        slots[kValue].item<double>() * normaliser,
+        channel_.combine(job.params(), grads, own.scale() * normaliser, slots.slice(0, kCensus))};
   }
 
   at::Tensor empty_slots() const { return at::zeros({kCensus + census_size_}, at::kDouble); }
@@ -86,19 +92,22 @@ class ParallelTeam : public Team {
     double* const numbers = slots.data_ptr<double>();
     numbers[kValue] = value;
     numbers[kWeight] = weight;
-    if (const int signal = scriptoptim::stop_signal())
-      numbers[signal == SIGINT ? kInterrupts : kTerminations] = 1;
+    for (size_t i = 0; i < kStopSignals.size(); ++i)
+      numbers[kSignals + i] = kStopSignals[i] == scriptoptim::stop_signal();
     if (census.defined()) slots.slice(0, kCensus).copy_(census);
     channel_.sum(slots);
-    if (numbers[kFaults] > 0) throw PeerFailed();
-    signal_ = numbers[kInterrupts] > 0 ? SIGINT : numbers[kTerminations] > 0 ? SIGTERM : 0;
+    if (numbers[kFaults] > 0) throw PeerFailed{numbers[kLostData] == numbers[kFaults]};
+    for (size_t i = kStopSignals.size(); i-- > 0;) {
+      if (numbers[kSignals + i] > 0) signal_ = kStopSignals[i];
+    }
     return slots;
   }
 
   // Attends the others' next meeting, to tell them of this rank's fault.
-  int fail(int status, const std::string& message) {
+  int fail(int status, const std::string& message, bool lost_data = false) {
     const at::Tensor slots = empty_slots();
     slots[kFaults] = 1;
+    slots[kLostData] = lost_data ? 1 : 0;
     channel_.sum(slots);
     return report(c10::str(status, message));
   }

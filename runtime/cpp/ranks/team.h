@@ -11,6 +11,12 @@
 
 namespace scriptoptim {
 
+// Unwinds a member whose peer has failed.
+struct PeerFailed {
+  // Whether the peer has only lost its data, before the step wrote anything.
+  bool lost_data;
+};
+
 // The processes that train one job together. This base is a team of one. Every member makes the same calls
 // in the same order, and gets the same answers from all but rank() and share().
 class Team {
@@ -37,16 +43,19 @@ class Team {
     return rows.subspan(rank() * each + std::min(rank(), extra), each + (rank() < extra));
   }
 
-  // One step on these rows of `data`, of which the team takes `batch_size` at a time. Returns their loss.
-  double step(Optimizer& job, const Dataset& data, std::span<const int64_t> rows, size_t batch_size,
-              bool adds_up) {
-    if (size() == 1 && rows.size() <= batch_size)
-      return as_input_error([&] { return train_step(job, data.batch(rows)); });
+  // One step on these rows of `data`, of which the team takes `batch_size` at a time. Returns their loss, or
+  // nothing, with no step, if none of their labels counts.
+  std::optional<double> step(Optimizer& job, const Dataset& data, std::span<const int64_t> rows,
+                             size_t batch_size, Weighing weighing) {
+    // A rule that searches asks for the gradients many times, and one batch is read only once for that.
+    Batch batch;
     return step_with(job, [&] {
-      PartSum sum(job, adds_up);
+      PartSum sum(job, weighing);
       for (size_t first = 0; first < rows.size(); first += batch_size) {
         const auto own = share(rows.subspan(first, std::min(batch_size, rows.size() - first)));
-        if (!own.empty()) as_input_error([&] { sum.add(data.batch(own), std::ssize(own)); });
+        if (own.empty()) continue;
+        if (batch.empty() || rows.size() > batch_size) batch = data.batch(own);
+        as_input_error([&] { sum.add(batch, std::ssize(own)); });
       }
       return total(job, std::move(sum));
     });
@@ -60,7 +69,9 @@ class Team {
 
  private:
   // The loss and the gradients of all the members' parts.
-  virtual LossAndGradients total(const Optimizer&, PartSum own) { return std::move(own).whole(); }
+  virtual std::optional<LossAndGradients> total(const Optimizer&, PartSum own) {
+    return std::move(own).whole();
+  }
 };
 
 }  // namespace scriptoptim

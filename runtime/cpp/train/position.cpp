@@ -40,6 +40,8 @@ constexpr Key<int64_t> kIntegers[] = {
     {"train.eval_checksum", &Position::eval_checksum, true},
     {"train.patience", &Position::patience, true},
     {"train.best_epoch", &Position::best_epoch, true},
+    {"train.evaluation_due", &Position::evaluation_due, true},
+    {"train.weighing", &Position::weighing, true},
 };
 constexpr Key<double> kReals[] = {
     {"train.loss_sum", &Position::loss_sum},

@@ -31,12 +31,16 @@ struct Position {
   // The loss of this epoch so far: its sum over the rows, and their number.
   double loss_sum = 0;
   int64_t loss_rows = 0;
+  // Whether an epoch has ended, and its evaluation has not.
+  int64_t evaluation_due = 0;
+  // The Weighing that a trial has found, or 0. A loss near its minimum may be too noisy for another trial.
+  int64_t weighing = 0;
 
   // The least eval_loss so far, on the data with this checksum, and its epoch or 0.
   int64_t eval_checksum = 0;
   double best_loss = kNoLoss;
   int64_t best_epoch = 0;
-  // That of the job which --keep-best has written.
+  // That of the file of --keep-best.
   double kept_loss = kNoLoss;
   // The flag's value, or 0.
   int64_t patience = 0;

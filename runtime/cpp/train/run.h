@@ -3,7 +3,10 @@
 #include <optional>
 #include <string>
 
+#include "job/health.h"
+#include "job/model_state.h"
 #include "ranks/team.h"
+#include "train/best_file.h"
 #include "train/position.h"
 #include "train/progress.h"
 
@@ -13,28 +16,32 @@ struct Plan {
   std::string out;
   int64_t epochs;
   int64_t checkpoint_every;  // 0 for never.
-  std::optional<std::string> keep_best;
+  bool keeps_best;
   int64_t patience;  // 0 for no end.
   c10::Device device;
-  bool adds_up = false;  // See job/parts.h.
+  // A step of one part is its sum.
+  Weighing weighing = Weighing::Sum;
 };
 
 // The training loop, on input that has been checked.
 class Run {
  public:
   Run(Team& team, Optimizer& job, const Dataset& data, const std::optional<Dataset>& held_out,
-      const Plan& plan, const Position& position);
+      std::optional<BestFile>& best, const Health& health, const Plan& plan, const Position& position);
 
   // Trains until the last epoch, the end of its patience or a stop signal, and saves. Returns the exit
   // status.
   int finish();
 
  private:
+  int train();
   void step();
   void end_epoch();
+  Evaluation evaluate_held_out();
   void judge(int64_t epoch);
   void save(bool finished);
-  void check_parameters() const;
+  void rescue();
+  void check_health() const;
   JsonLine& add_losses(JsonLine& line) const;
   void summarise(int signal, double seconds);
   [[noreturn]] void abandon(const std::string& cause) const;
@@ -46,12 +53,17 @@ class Run {
   Optimizer& job_;
   const Dataset& data_;
   const std::optional<Dataset>& held_out_;
+  std::optional<BestFile>& best_;
+  const Health& health_;
   const Plan plan_;
   Position position_;
   Progress progress_;
   std::optional<Evaluation> evaluation_;
-  std::vector<at::Tensor> finite_params_;  // Those that began finite: a mask, say, may hold -inf.
+  ModelState before_step_;
   int64_t steps_;
+  // The steps of this process that were not taken, for a gradient that was not finite or for want of labels.
+  int64_t skipped_ = 0;
+  int64_t passed_over_ = 0;
   std::optional<int64_t> saved_steps_;
   bool out_of_patience_ = false;
 };

@@ -9,6 +9,7 @@
 #include "embed/engine.h"
 #include "embed/message.h"
 #include "job/description.h"
+#include "train/as_built.h"
 
 namespace scriptoptim {
 namespace {
@@ -65,21 +66,30 @@ Settings settings_of(const Optimizer& job, const std::vector<std::string>& flags
 void apply_settings(Optimizer& job, const Settings& wanted, Settings& applied) {
   if (wanted.empty()) return;
   const std::vector<Description::Fields> groups = Description(job).options;
+  std::vector<std::pair<int64_t, std::string>> changed;
   for (const auto& [key, value] : wanted) {
     if (applied.contains(key) && applied[key] == value) continue;
     applied[key] = value;
     const int64_t group = std::stoll(key);
     const std::string name = key.substr(key.find('.') + 1);
-    if (name == "lr" && groups[group].contains("initial_lr") &&
-        !wanted.contains(c10::str(group, ".initial_lr"))) {
+    const bool is_base_rate = name == "lr" && groups[group].contains("initial_lr") &&
+                              !wanted.contains(c10::str(group, ".initial_lr"));
+    const double before = job.get_option(group, is_base_rate ? "initial_lr" : name);
+    if (before == value) continue;
+    changed.emplace_back(group, name);
+    if (is_base_rate) {
       // The rate that the optimizer would have been built with, so a warm-up stays one.
-      const double base = job.get_option(group, "initial_lr");
-      job.set_option(group, "lr", base == 0 ? value : job.get_option(group, "lr") / base * value);
-      job.set_option(group, "initial_lr", value);
-    } else {
-      job.set_option(group, name, value);
+      if (before == 0)
+        throw InputError(
+            "--set lr: the job's schedule began at a rate of 0, which cannot be scaled; save the job with "
+            "another");
+      job.set_option(group, "lr", job.get_option(group, "lr") / before * value);
     }
+    job.set_option(group, is_base_rate ? "initial_lr" : name, value);
   }
+  for (const auto& change : changed)
+    as_input_error([&] { check_as_built(job, change.first, change.second, wanted); },
+                   "--set " + change.second + ": ");
 }
 
 }  // namespace scriptoptim

@@ -1,6 +1,6 @@
 #include "train/train.h"
 
-#include <filesystem>
+#include <cmath>
 
 #include "common/artifact.h"
 #include "common/output.h"
@@ -24,7 +24,7 @@ void check_outputs(const Flags& flags) {
   check_output(flags, "--out");
   if (!flags.has("--keep-best")) return;
   check_apart(flags, "--keep-best", flags.required("--out"), "--out");
-  // The first epoch would replace it, however much worse that is.
+  // The same command would then start from other weights.
   check_apart(flags, "--keep-best", flags.file(), "the job");
   check_output(flags, "--keep-best");
 }
@@ -32,7 +32,8 @@ void check_outputs(const Flags& flags) {
 Optimizer load_job(Team& team, const Flags& flags) {
   Optimizer job = as_job(team.load(flags), flags.file());
   // A model that is training keeps the modes of its parts, such as a frozen batch norm.
-  if (!job.module().attr("model").toModule().is_training()) job.module().train();
+  if (!model_of(job).is_training()) job.module().train();
+  job.module().setattr("training", true);
   job.use_average(false);
   return job;
 }
@@ -66,7 +67,7 @@ Position starting_position(const Optimizer& job, const std::string& path, const 
 // The best epoch of an interrupted run still counts, if it can be compared with those to come.
 void take_up_best(Position& position, const Dataset& held_out, const std::string& path, const Plan& plan) {
   if (const int64_t checksum = held_out.checksum(); position.eval_checksum != checksum) {
-    if (position.best_epoch != 0 && (plan.keep_best || plan.patience != 0)) {
+    if (position.best_epoch != 0 && (plan.keeps_best || plan.patience != 0)) {
       throw InputError(
           path +
           " is a checkpoint of a run on other --eval, whose losses --keep-best and --patience cannot "
@@ -76,23 +77,13 @@ void take_up_best(Position& position, const Dataset& held_out, const std::string
     position.best_loss = position.kept_loss = Position::kNoLoss;
     position.best_epoch = 0;
   }
-  if (!plan.keep_best) return;
-  if (std::error_code missing; std::filesystem::exists(*plan.keep_best, missing)) {
-    if (position.kept_loss == Position::kNoLoss)
-      note(*plan.keep_best + " is there already, and the next epoch replaces it, whichever is better");
-  } else if (position.best_epoch != 0) {
-    note(c10::str(*plan.keep_best,
-                  " is not there, so it gets the best of the epochs to come; so far the best was epoch ",
-                  position.best_epoch));
-    position.kept_loss = Position::kNoLoss;
-  }
 }
 
 // These two may change, as --epochs may, but not by oversight.
 void note_dropped_flags(const Position& position, const Plan& plan) {
   if (position.patience != 0 && plan.patience == 0)
     note(c10::str("the interrupted run had --patience ", position.patience, ", and this one has none"));
-  if (position.kept_loss != Position::kNoLoss && !plan.keep_best)
+  if (position.kept_loss != Position::kNoLoss && !plan.keeps_best)
     note("the interrupted run had --keep-best, and this one has none");
 }
 
@@ -109,9 +100,36 @@ void prepare_evaluation(Optimizer& job, std::optional<Dataset>& held_out, const 
                      " has a schedule with mode=\"max\", which needs --eval and a classifier's accuracy");
 }
 
+// A NaN that marks an unused entry is harmless. One in a batch norm's statistics spoils only the predictions.
+void check_first_health(Optimizer& job, const Health& health, const Dataset& data, int64_t rows,
+                        const std::string& path) {
+  if (health.first_nan().empty()) return;
+  const Batch batch = data.batch(row_range(0, rows));
+  if (std::isnan(Inference(job).loss(batch).item<double>()))
+    throw InputError("cannot train " + path + ": " + health.first_nan() +
+                     " holds NaN, and so its loss in evaluation is NaN");
+}
+
+// Ranks and --accumulate take a step's rows in parts.
+void choose_weighing(Team& team, const Optimizer& job, const Dataset& data, int64_t rows, Plan& plan,
+                     Position& position) {
+  if (team.size() == 1 &&
+      std::min(position.rows_per_step(), position.rows_per_epoch()) <= position.batch_size)
+    return;
+  if (position.weighing == 0 && team.rank() == 0) {
+    position.weighing =
+        static_cast<int64_t>(as_input_error([&] { return find_weighing(job, data, rows); },
+                                            std::string(team.size() > 1 ? "several ranks" : "--accumulate") +
+                                                " cannot make the step of one batch: "));
+  }
+  position.weighing = static_cast<int64_t>(team.from_leader(static_cast<double>(position.weighing)));
+  plan.weighing = static_cast<Weighing>(position.weighing);
+}
+
 int train_with(Team& team, const Flags& flags, Plan plan, Position position) {
   const bool leads = team.rank() == 0;
   if (leads) check_outputs(flags);
+  check_subfolders(flags);
   Optimizer job = load_job(team, flags);
   const Settings settings = settings_of(job, flags.texts("--set"));
   Columns columns(job, flags.text("--columns"));
@@ -147,11 +165,19 @@ int train_with(Team& team, const Flags& flags, Plan plan, Position position) {
     note(c10::str("resuming ", flags.file(), " after step ", job.steps()));
   }
   if (leads) prepare_evaluation(job, held_out, flags.file(), position.batch_size);
-  if (team.size() > 1 || position.accumulate > 1)
-    plan.adds_up = team.from_leader(leads && adds_up(job, data, largest_share)) != 0;
+  const Health health(job.module());
+  if (leads) check_first_health(job, health, data, largest_share, flags.file());
+  choose_weighing(team, job, data, largest_share, plan, position);
+  std::optional<BestFile> best;
+  if (leads && plan.keeps_best)
+    best.emplace(flags.required("--keep-best"), job, *held_out, position.batch_size);
+  if (best && best->loss() > position.kept_loss) {
+    note(c10::str(best->path(), " lacks epoch ", position.best_epoch,
+                  ", which was the best so far, so it gets the best of those to come"));
+  }
 
   catch_stop_signals();
-  return Run(team, job, data, held_out, plan, position).finish();
+  return Run(team, job, data, held_out, best, health, plan, position).finish();
 }
 
 }  // namespace
@@ -165,7 +191,7 @@ int train(const std::vector<std::string>& args) {
   const Plan plan{.out = flags.required("--out"),
                   .epochs = flags.integer("--epochs", 1, 1, kMost),
                   .checkpoint_every = flags.integer("--checkpoint-every", 0, 1),
-                  .keep_best = flags.text("--keep-best"),
+                  .keeps_best = flags.has("--keep-best"),
                   .patience = flags.integer("--patience", 0, 1, kMost),
                   .device = device_of(flags)};
   const Position position{.batch_size = batch_size_of(flags),
