@@ -22,6 +22,9 @@ using RowLists = std::vector<std::vector<int64_t>>;
 
 // The likeliest first, since a trial in which every label counts cannot tell the means apart.
 constexpr Weighing kWeighings[] = {Weighing::WeightedLabels, Weighing::Labels, Weighing::Rows, Weighing::Sum};
+constexpr size_t kSum = std::size(kWeighings) - 1;
+// How far random numbers may move a result, in standard deviations.
+constexpr double kDeviations = 4.5;
 
 // A loss and some elements of each of its gradients. An untrained classifier gives every row much the same
 // loss, so that any weights would fit the losses alone.
@@ -70,6 +73,7 @@ class Trials {
     const Measurement first = measure({parts[0]}), second = measure({parts[1]});
     // As when no label of these rows counts, or one holds a NaN.
     if (!std::isfinite(squared(whole.values[0]) + squared(whole.values[1]))) return true;
+    greatest_loss_ = std::max(greatest_loss_, std::sqrt(squared(whole.values[0])));
     for (size_t way = 0; way < std::size(kWeighings); ++way) compare(way, whole, {&first, &second});
     return true;
   } catch (const DataLost&) {
@@ -79,28 +83,43 @@ class Trials {
     return false;
   }
 
+  // Under much noise a mean and the sum both fit, until there are enough trials.
+  bool is_undecided() const { return fits(kSum) && first_fit() != kSum; }
+
   Weighing result() const {
-    if (tallies_[0][0].allowed == 0) return without_evidence();
-    const auto fits = [](const Tally& tally) { return tally.misfit <= tally.allowed; };
-    const auto& sum = tallies_.back();
-    const bool sum_fits = std::ranges::all_of(sum, fits);
-    for (size_t way = 0; way < std::size(kWeighings); ++way) {
-      // Under much noise, a mean and the sum may both fit.
-      if (std::ranges::all_of(tallies_[way], fits) && !(sum_fits && sum[0].misfit < tallies_[way][0].misfit))
-        return kWeighings[way];
-    }
+    // So near its minimum, rounding may be all that is left of a loss.
+    constexpr double kTiny = 1e-6;
+    if (is_undecided() || (!first_fit() && greatest_loss_ < kTiny)) return without_evidence();
+    if (const std::optional<size_t> way = first_fit()) return kWeighings[*way];
     throw InputError(
         "on a trial, the loss of some rows was not the sum of their parts' losses, nor their mean by rows or "
-        "by the labels that a "
-        "cross-entropy counts");
+        "by the labels that a cross-entropy counts");
   }
 
  private:
-  // Sums of squares, each relative to the size of what was compared.
   struct Tally {
+    // Sums of squares, each relative to the size of what was compared.
     double misfit = 0;
     double allowed = 0;
+    // Of the loss alone: a plain sum, in which noise cancels and a wrong weighing does not.
+    double bias = 0;
+    double bias_of_rounding = 0;
+    double variance_of_bias = 0;
   };
+
+  bool fits(size_t way) const {
+    return std::ranges::all_of(tallies_[way], [](const Tally& tally) {
+      return tally.misfit <= tally.allowed &&
+             std::abs(tally.bias) <= tally.bias_of_rounding + kDeviations * std::sqrt(tally.variance_of_bias);
+    });
+  }
+
+  std::optional<size_t> first_fit() const {
+    for (size_t way = 0; way < std::size(kWeighings); ++way) {
+      if (fits(way)) return way;
+    }
+    return std::nullopt;
+  }
 
   Measurement measure(const RowLists& pieces) {
     constexpr int64_t kRepeats = 8;
@@ -148,9 +167,7 @@ class Trials {
   void compare(size_t way, const Measurement& whole, std::array<const Measurement*, 2> parts) {
     // Another size of batch sums in another order, and may tip a ReLU. A GPU multiplies with 10 bits.
     const double rounding = in_halves_ ? 0.1 : data_.device().is_cpu() ? 0.003 : 0.03;
-    constexpr double kDeviations = 4;
-    const double total =
-        kWeighings[way] == Weighing::Sum ? 1 : parts[0]->weights[way] + parts[1]->weights[way];
+    const double total = way == kSum ? 1 : parts[0]->weights[way] + parts[1]->weights[way];
     for (const size_t i : {0, 1}) {
       at::Tensor rest = whole.values[i];
       double size = squared(rest), variance = whole.variances[i];
@@ -162,8 +179,13 @@ class Trials {
         variance += part->variances[i] * share * share;
       }
       if (size == 0) continue;
-      tallies_[way][i].misfit += squared(rest) / size;
-      tallies_[way][i].allowed += rounding * rounding + kDeviations * kDeviations * variance / size;
+      Tally& tally = tallies_[way][i];
+      tally.misfit += squared(rest) / size;
+      tally.allowed += rounding * rounding + kDeviations * kDeviations * variance / size;
+      if (i != 0) continue;
+      tally.bias += rest.item<double>();
+      tally.bias_of_rounding += rounding * std::sqrt(size);
+      tally.variance_of_bias += variance;
     }
   }
 
@@ -172,7 +194,7 @@ class Trials {
     if (criterion.type()->name()->qualifiedName().starts_with("__torch__.torch.nn.modules.loss."))
       return criterion.attr("reduction").toStringRef() == "sum" ? Weighing::Sum : Weighing::WeightedLabels;
     throw InputError("no trial shows whether the loss is a sum or a mean, since " +
-                     (failure_.empty() ? "it was 0 or NaN in each"
+                     (failure_.empty() ? "it was nearly 0, NaN or noise in each"
                                        : "the model takes no other size of batch: " + failure_));
   }
 
@@ -182,6 +204,7 @@ class Trials {
   // For each weighing, of the loss and of the gradients.
   std::array<std::array<Tally, 2>, std::size(kWeighings)> tallies_ = {};
   uint64_t seed_ = 0;
+  double greatest_loss_ = 0;
   bool in_halves_ = false;
   std::string failure_;
 };
@@ -198,12 +221,15 @@ double weight_of(Weighing weighing, const std::vector<LabelLoss>& losses, int64_
 }
 
 Weighing find_weighing(const Optimizer& job, const Dataset& data, int64_t batch_size) {
-  constexpr int64_t kLeastTrials = 6, kMostRows = 8;
+  constexpr int64_t kLeastOfEachKind = 3, kMostTrials = 100, kMostRows = 8;
   // Padding and ignored labels may be rare, so each of these rows gets a trial.
   const std::vector<int64_t> extreme = extreme_rows(data);
   const int64_t size = std::clamp<int64_t>(batch_size, 2, kMostRows);
+  // Unequal parts tell the means apart best, and equal ones a mean from a sum.
+  const int64_t unequal = std::max(kLeastOfEachKind, std::ssize(extreme));
   Trials trials(job, data);
-  for (int64_t trial = 0; trial < std::max(kLeastTrials, std::ssize(extreme)); ++trial) {
+  for (int64_t trial = 0;
+       trial < unequal + kLeastOfEachKind || (trials.is_undecided() && trial < kMostTrials); ++trial) {
     const auto drawn = [&](int64_t first, int64_t second) {
       RowLists parts(2);
       for (int64_t i = 0; i < first + second; ++i)
@@ -211,9 +237,9 @@ Weighing find_weighing(const Optimizer& job, const Dataset& data, int64_t batch_
       if (trial < std::ssize(extreme)) parts[0][0] = extreme[trial];
       return parts;
     };
-    // Unequal parts tell most. A model may need two rows or more, and a trace just the size that it was made
-    // with.
-    if (trials.add(drawn(1, size - 1), false) || trials.add(drawn(2, 4), false)) continue;
+    // A model may need two rows or more, and a trace just the size that it was made with.
+    const int64_t first = trial < unequal ? 1 : size / 2;
+    if (trials.add(drawn(first, size - first), false) || trials.add(drawn(2, 4), false)) continue;
     if (has_criterion(job)) trials.add(drawn(batch_size, batch_size), /*joins_outputs=*/true);
   }
   return trials.result();
