@@ -27,9 +27,11 @@ from runner_support import (
     wait_for_epoch,
     weights,
 )
+from serving import counter
 from torch import nn
 
 import scriptoptim as so
+from scriptoptim.distributed import connect
 from scriptoptim.scripted import jit
 
 # 7 batches an epoch. The run prints more than a pipe holds, so it cannot end before a test reads on.
@@ -108,6 +110,15 @@ def test_under_nohup_a_run_outlives_its_terminal(runner, job, data, out):
     assert (status, last["finished"]) == (0, True)
 
 
+def test_the_server_writes_a_checkpoint_on_those_signals_too(processes, out):
+    server = processes.serve(processes.save(counter(2)), "--checkpoint", out)
+    with connect(server.address) as cluster:
+        cluster.push([torch.ones(2)])
+    server.process.send_signal(signal.SIGQUIT)
+    assert server.process.wait(TIMEOUT) == 0
+    assert_identical(jit.load(str(out)).params(), [-torch.ones(2)])
+
+
 def cut_short(path):
     os.truncate(path, 0)
 
@@ -122,21 +133,20 @@ def written_over(path):
         file.write(bytes(8))
 
 
-@pytest.mark.parametrize(
-    ("flag", "harm"), [("--data", cut_within_its_last_page), ("--data", written_over), ("--eval", cut_short)]
-)
-def test_data_that_changes_ends_the_run_with_a_checkpoint(
-    runner, job, data, unbroken, out, tmp_path, flag, harm
-):
-    files = {"--data": data, "--eval": data, flag: shutil.copy(data, tmp_path / "harmed.pt")}
-    with started(command(runner, job, files["--data"], out, *FLAGS, "--eval", files["--eval"])) as process:
-        wait_for_epoch(process, 1)
-        harm(files[flag])
-        errors = process.communicate(timeout=TIMEOUT)[1].decode()
-    assert process.returncode == 1 and "harmed.pt was" in errors and "while in use" in errors
-    position = jit.load(str(out)).host_state
-    epochs = train(runner, out, data, out, *FLAGS, "--eval", data)[:-1]
-    assert epochs[0]["epoch"] == position["train.batches_done"] // 7 + (flag == "--data")
+def test_data_that_changes_ends_the_run_with_a_checkpoint(runner, job, data, unbroken, out, tmp_path):
+    shutil.copy(job, out)
+    for flag, harm in [("--data", cut_within_its_last_page), ("--data", written_over), ("--eval", cut_short)]:
+        files = {"--data": data, "--eval": data, flag: shutil.copy(data, tmp_path / "harmed.pt")}
+        with started(
+            command(runner, out, files["--data"], out, *FLAGS, "--eval", files["--eval"])
+        ) as process:
+            wait_for_epoch(process, 1)
+            harm(files[flag])
+            errors = process.communicate(timeout=TIMEOUT)[1].decode()
+        assert process.returncode == 1 and "harmed.pt was" in errors and "to finish the run" in errors
+    # The epoch whose evaluation was lost is evaluated first.
+    epoch = jit.load(str(out)).host_state["train.batches_done"] // 7
+    assert train(runner, out, data, out, *FLAGS, "--eval", data)[0]["epoch"] == epoch
     assert_same_job(out, unbroken("native")[0])
 
 

@@ -103,7 +103,7 @@ Batch Dataset::batch(std::span<const int64_t> rows) const {
 
 // A system call for each of a thousand shards would outweigh a small step, so only the first few get one.
 void Dataset::check_files(const std::vector<Place>& places) const {
-  constexpr size_t kMostAsked = 4;
+  constexpr size_t kMostAsked = 2;
   c10::SmallVector<const Shard*, kMostAsked> asked;
   for (const auto& [shard, row] : places) {
     if (std::ranges::count(asked, shard) > 0) continue;

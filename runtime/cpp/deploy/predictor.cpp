@@ -61,7 +61,10 @@ std::vector<std::optional<int64_t>> Predictor::axes_of_rows(const Outputs& found
                                                             std::span<const int64_t> rows) {
   std::vector<int64_t> more(rows.begin(), rows.end());
   more.push_back(rows.front());
-  const std::optional<Outputs> longer = tried(more);
+  std::optional<Outputs> longer = tried(more);
+  // Such a trace need not fail on another size: it may cut the batch down to its own.
+  const auto size_of = [](const Outputs::value_type& output) { return output.second.numel(); };
+  if (longer && std::ranges::equal(*longer, found, {}, size_of, size_of)) longer.reset();
   const std::optional<Outputs> rotated = longer ? std::nullopt : tried({more.begin() + 1, more.end()});
   std::vector<std::optional<int64_t>> axes;
   for (const auto& [name, tensor] : found) {

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "embed/gradients.h"
+#include "job/dry_run.h"
 
 namespace scriptoptim {
 namespace {
@@ -14,24 +16,36 @@ at::Tensor weighted(const at::Tensor& grad, double weight) {
   return grad.to(c10::promoteTypes(grad.scalar_type(), at::kFloat)).mul(weight);
 }
 
+// Whether a loss of NaN is a mean over no labels.
+bool lacks_labels(const Optimizer& job, const Batch& batch) {
+  const DryRun dry_run(job.module(), DryRun::Mode::Training);
+  const LabelWatch watch;
+  loss_from(job, forward_of(job, inputs_of(job, batch)), batch);
+  return std::ranges::any_of(watch.losses(),
+                             [](const LabelLoss& each) { return each.weighted_count() == 0; });
+}
+
 }  // namespace
 
 PartSum::PartSum(const Optimizer& job, Weighing weighing) : job_(job), weighing_(weighing) {}
 
 void PartSum::add(const Batch& batch, int64_t rows) {
-  // A watch slows every operator, so it sees the model only if the loss is in there.
+  // A watch slows every operator, so it runs only if the weight needs it, and sees the model only if the loss
+  // is in there.
+  const bool counts_labels = weighing_ == Weighing::WeightedLabels || weighing_ == Weighing::Labels;
   std::optional<LabelWatch> watch;
-  if (!has_criterion(job_)) watch.emplace();
-  const c10::IValue output = forward_of(job_, inputs_of(job_, batch));
-  if (!watch) watch.emplace();
-  const at::Tensor loss = loss_from(job_, output, batch);
+  if (counts_labels && !has_criterion(job_)) watch.emplace();
+  c10::IValue output = forward_of(job_, inputs_of(job_, batch));
+  if (counts_labels && !watch) watch.emplace();
+  const at::Tensor loss = loss_from(job_, std::exchange(output, {}), batch);
   const double value = loss.item<double>();
-  const auto has_no_label = [](const LabelLoss& each) { return each.weighted_count() == 0; };
-  if (std::isnan(value) && std::ranges::any_of(watch->losses(), has_no_label)) return;
-  const double weight = weight_of(weighing_, watch->losses(), rows);
+  const double weight = weight_of(weighing_, watch ? watch->losses() : std::vector<LabelLoss>(), rows);
   watch.reset();
   if (weight == 0) return;
-  add_gradients(job_.call("_gradients_of", {loss}), weight);
+  // First, so that the activations are freed before the model runs again.
+  const c10::IValue grads = job_.call("_gradients_of", {loss});
+  if (std::isnan(value) && lacks_labels(job_, batch)) return;
+  add_gradients(grads, weight);
   loss_ += value * weight;
   weight_ += weight;
 }
