@@ -43,7 +43,7 @@ predict:
 
 export:
   --out FILE                the model's weights, as safetensors for load_state_dict
-  --trainable               only those that the optimizer steps
+  --trainable               only those that the optimizer steps, and buffers that have changed
 
 serve: a parameter server for scriptoptim.distributed.connect
   --listen 127.0.0.1:29500  port 0 picks a free one
