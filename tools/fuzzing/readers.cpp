@@ -43,7 +43,8 @@ void read_archive(std::string_view bytes) {
 }
 
 void read(std::string_view bytes) {
-  // Few changes to a pickle would get past its archive's checksum. Protocols 0 and 1 have no mark of their own.
+  // Few changes to a pickle would get past its archive's checksum. Protocols 0 and 1 have no mark of their
+  // own.
   if (!bytes.starts_with("PK") && bytes.ends_with('.')) return read_listing(list_torch_save(bytes), bytes);
   if (format_of(bytes, "input") == FileFormat::Safetensors)
     return read_listing(list_safetensors(bytes), bytes);

@@ -154,7 +154,7 @@ at::Tensor Dataset::gather(size_t index, const std::vector<Place>& places) const
 
 at::Tensor Dataset::gather_alike(size_t index, const std::vector<Place>& places) const {
   const Shard::Column& model = places.front().shard->columns()[index];
-  c10::DimVector sizes(model.entry.sizes.begin(), model.entry.sizes.end());
+  std::vector<int64_t> sizes = model.entry.sizes;
   sizes.front() = std::ssize(places);
   at::Tensor tensor = at::empty(sizes, model.entry.dtype);
   char* out = static_cast<char*>(tensor.data_ptr());
