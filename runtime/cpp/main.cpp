@@ -7,6 +7,7 @@
 #include "deploy/commands.h"
 #include "embed/message.h"
 #include "server/serve.h"
+#include "server/status.h"
 #include "train/train.h"
 
 namespace scriptoptim {
@@ -17,6 +18,7 @@ constexpr char kUsage[] = R"(usage: scriptoptim-run train   JOB --data PATH --ou
        scriptoptim-run predict JOB --data PATH --out FILE [flags]
        scriptoptim-run export  JOB --out FILE [--trainable]
        scriptoptim-run serve   ARTIFACT [flags]
+       scriptoptim-run status  HOST:PORT [--token-file FILE]
 
 train, eval and predict: run a job from scriptoptim.save on tensors
   --data PATH               a safetensors or torch.save file, or a folder of them; may be repeated
@@ -49,8 +51,10 @@ serve: a parameter server for scriptoptim.distributed.connect
   --listen 127.0.0.1:29500  port 0 picks a free one
   --checkpoint FILE         resumed from, if it exists
   --checkpoint-every STEPS
-  --token-file FILE         required on any address but loopback
+  --token-file FILE         without it only this user can join, and only on loopback
   --consistency serialized  or hogwild
+
+status: prints a server's description
 
 all:
   --kernel auto             or native, portable
@@ -75,8 +79,9 @@ int run(const std::vector<std::string>& args) {
   if (args[0] == "predict") return run_predict(rest);
   if (args[0] == "export") return run_export(rest);
   if (args[0] == "serve") return server::serve(rest);
+  if (args[0] == "status") return server::status(rest);
   throw InputError("unknown command '" + args[0] +
-                   "'; the commands are train, eval, predict, export and serve");
+                   "'; the commands are train, eval, predict, export, serve and status");
 }
 
 }  // namespace

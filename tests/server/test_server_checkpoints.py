@@ -146,7 +146,7 @@ def test_another_optimizer_s_checkpoint_is_refused(processes, cause):
     assert f"{other} is not a checkpoint of {artifact}: {cause}" in refusal
 
 
-@pytest.mark.parametrize("size", [100_000, 1_000_000])
+@pytest.mark.parametrize("size", [100_000, 10_000_000])
 def test_a_buffer_that_is_refilled_after_a_time_out_is_not_stepped_with(processes, size):
     server, buffer = processes.serve(processes.save(counter(size))), torch.ones(size)
     with connect(server.address) as cluster:  # The first steps compile, and can take over a second.

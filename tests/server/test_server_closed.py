@@ -1,20 +1,27 @@
 """The server is closed by default, and refuses what it does not serve."""
 
 import contextlib
+import json
 import os
 import re
 import socket
+import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 import torch
-from serving import Processes, counter, wait_until
-from torch import Tensor
-from torch.distributed import rpc
+import torch.distributed.autograd as dist_autograd
+from serving import Processes, counter, succeeds, wait_until
+from torch import nn
 
-from scriptoptim.distributed import _calls, connect
-from scriptoptim.distributed._client.connection import Connection, split_address
+import scriptoptim as so
+from scriptoptim.distributed import connect
+from scriptoptim.distributed._client.connection import Connection
+from scriptoptim.distributed._client.joining import split_address
+from scriptoptim.distributed._client.message import Request
 
+NOBODY = 65534
 TOKEN = "correct horse\nbattery"
 
 
@@ -47,7 +54,8 @@ def listening(proc):
             rows = [line.split() for line in (proc / "net" / table).read_text().splitlines()[1:]]
             rows = [row for row in rows if row[3] == "0A" or table.startswith("udp")]
             found |= {row[1] for row in rows if f"socket:[{row[9]}]" in owned}
-    return found
+    rows = [line.split() for line in (proc / "net" / "unix").read_text().splitlines()[1:]]
+    return found | {row[-1] for row in rows if row[3] == "00010000" and f"socket:[{row[6]}]" in owned}
 
 
 @contextlib.contextmanager
@@ -60,7 +68,7 @@ def knock(server, text):
         yield answers.readline().strip()
 
 
-GREETING = f"scriptoptim 1 {TOKEN.encode().hex()}\n"
+GREETING = f"scriptoptim 2 {TOKEN.encode().hex()}\n"
 
 
 def test_no_python_in_the_process(server, cluster):
@@ -69,19 +77,113 @@ def test_no_python_in_the_process(server, cluster):
     assert [name for name in libraries if "python" in name.lower()] == []
 
 
-def test_every_socket_is_on_loopback(server, cluster):
-    control = f"0100007F:{split_address(server.address)[1]:04X}"
-    wait_until(lambda: listening(server.proc) == {control})
-    with knock(server, GREETING) as answer:
-        assert listening(server.proc) == {control, f"0100007F:{int(answer.split()[1]):04X}"}
-    assert {address.split(":")[0] for address in listening(Path("/proc/self"))} == {"0100007F"}
+def test_the_server_has_one_port(server, cluster):
+    assert listening(server.proc) == {f"0100007F:{split_address(server.address)[1]:04X}"}
 
 
-def test_every_socket_follows_listen(processes):
-    server = processes.serve(processes.save(counter(1)), listen="127.0.0.2:0")
-    with connect(server.address) as cluster, knock(server, GREETING):
-        assert cluster.push([torch.ones(1)])
-        assert {address.split(":")[0] for address in listening(server.proc)} == {"0200007F"}
+@pytest.fixture(scope="module")
+def private(runner, tmp_path_factory):
+    """Started with no --token-file, and with an environment that no trainer has."""
+    folder, model = tmp_path_factory.mktemp("private"), nn.Linear(2, 1)
+    with Processes(runner, folder) as processes, pytest.MonkeyPatch.context() as patch:
+        artifact = processes.save(so.SGD(model.parameters(), kernel="portable"), model=model)
+        for name in ("HOME", "TMPDIR", "XDG_RUNTIME_DIR", "XDG_CACHE_HOME"):
+            patch.setenv(name, str(folder / "missing"))
+        served = processes.serve(artifact, listen="127.0.0.2:0")
+        patch.undo()
+        yield served
+
+
+def test_the_owner_needs_no_token_and_opens_no_port(private):
+    before, x = listening(Path("/proc/self")), torch.ones(2, requires_grad=True)
+    with connect(private.address) as cluster, dist_autograd.context() as context:
+        assert cluster.push(cluster.pull())
+        dist_autograd.backward(context, [cluster[0].forward(x).sum()])
+        assert dist_autograd.get_gradients(context)[x].equal(cluster.pull()[0][0])
+        assert listening(Path("/proc/self")) <= before
+        port = split_address(private.address)[1]
+        assert listening(private.proc) == {f"0200007F:{port:04X}", f"@scriptoptim/{private.address}"}
+
+
+def test_a_server_with_no_token_file_has_a_token(private):
+    with knock(private, "scriptoptim 2 \n") as answer:
+        assert answer.startswith("error it needs a token: it has no --token-file")
+    with pytest.raises(ConnectionError, match="the token is wrong"):
+        connect(private.address, token=TOKEN)
+
+
+def be_another_user(address):
+    "".encode("idna")  # The codec is imported on first use, from a folder that this user may not read.
+    os.setuid(NOBODY)
+    with pytest.raises(ConnectionError, match="admits only its own user"):
+        connect(address)
+    with socket.socket(socket.AF_UNIX) as desk:
+        desk.settimeout(60)
+        desk.connect(f"\0scriptoptim/{address}")
+        assert desk.recv(100) == b""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_gets_neither_in_nor_the_token(private, processes):
+    assert succeeds(processes.trainer(be_another_user, private.address))
+
+
+def test_a_trainer_does_not_join_another_user_s_server(private, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    with pytest.raises(ConnectionError, match="admits only its own user"):
+        connect(private.address)
+
+
+def test_nor_one_that_admits_anybody():
+    def admit():
+        with listener.accept()[0] as trainer, trainer.makefile("rb") as said:
+            said.readline()
+            trainer.sendall(b"ok\n")
+            heard.append(said.read())
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        heard, mock = [], threading.Thread(target=admit, daemon=True)
+        mock.start()
+        with pytest.raises(ConnectionError, match="does not answer as scriptoptim-run does"):
+            connect(f"127.0.0.1:{listener.getsockname()[1]}")
+        mock.join(60)
+    assert heard == [b""]
+
+
+def status(runner, *args):
+    return subprocess.run([runner, "status", *args], capture_output=True, text=True, timeout=60)
+
+
+def test_status_is_the_description_and_no_trainer(runner, private):
+    with connect(private.address) as cluster:
+        wait_until(lambda: cluster[0].describe()["server"] == {"trainers": 1, "contexts": 0})
+        joins = private.log.read_text().count("joined")
+        assert json.loads(status(runner, private.address).stdout) == cluster[0].describe()
+    assert private.log.read_text().count("joined") == joins
+
+
+def test_status_needs_the_token_and_a_server(runner, server):
+    answer = status(runner, server.address, "--token-file", server.log.with_name("token"))
+    assert json.loads(answer.stdout)["rule"] == "SGD"
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        for address, code, cause in [
+            (server.address, 1, f"cannot ask the server at {server.address}: it needs a token"),
+            (f"127.0.0.1:{unused.getsockname()[1]}", 1, "Connection refused"),
+            ("127.0.0.1", 2, "must be HOST:PORT"),
+        ]:
+            answer = status(runner, address)
+            assert (answer.returncode, answer.stdout) == (code, "") and cause in answer.stderr
+
+
+def test_joins_and_leaves_are_logged(private):
+    wait_until(lambda: private.log.read_text().count("joined") == private.log.read_text().count("left"))
+    before = private.log.read_text()
+    connect(private.address).close()
+    wait_until(lambda: "left" in private.log.read_text().removeprefix(before))
+    joined, left = private.log.read_text().removeprefix(before).splitlines()
+    assert re.fullmatch(r"scriptoptim-run: the trainer at 127\.0\.0\.\d:\d+ joined; trainers: 1", joined)
+    assert left == joined.replace("joined; trainers: 1", "left; trainers: 0")
 
 
 @pytest.mark.parametrize(
@@ -117,15 +219,11 @@ def test_no_entry_without_the_token(server, cluster, token, message):
         connect(server.address, token=token)
 
 
-def test_no_method_runs_without_the_ticket(server, cluster, monkeypatch):
-    greet, call = Connection._greet, Connection.call
+def test_no_method_runs_before_the_join(server, cluster, monkeypatch):
+    push = Request("step", ([torch.ones(4)], [1], [1]))
     with monkeypatch.context() as patch:
-        patch.setattr(Connection, "_greet", lambda self, token: (greet(self, token)[0], "guess"))
-        with pytest.raises(RuntimeError, match="ticket"):
-            connect(server.address, token=TOKEN)
-    with monkeypatch.context() as patch:
-        patch.setattr(Connection, "call", lambda self, *_: call(self, _calls.push, [torch.ones(4)], [1], [1]))
-        with pytest.raises(RuntimeError, match="join"):
+        patch.setattr(Connection, "call", lambda self, *_: self.ask(push))
+        with pytest.raises(ConnectionError, match="has not joined"):
             connect(server.address, token=TOKEN)
 
 
@@ -134,7 +232,7 @@ def test_no_method_runs_without_the_ticket(server, cluster, monkeypatch):
     [
         ("GET / HTTP/1.1\r\n\r\n", "this port serves scriptoptim"),
         ("x" * 4097, "this port serves scriptoptim"),
-        (GREETING.replace(" 1 ", " 2 "), "the trainer speaks protocol 2, but the server speaks 1"),
+        (GREETING.replace(" 2 ", " 1 "), "the trainer speaks protocol 1, but the server speaks 2"),
     ],
     ids=["http", "endless", "version"],
 )
@@ -145,19 +243,37 @@ def test_strangers_are_turned_away(server, cluster, text, message):
 
 def test_a_trainer_that_dies_as_it_joins(server, cluster):
     with knock(server, GREETING) as answer:
-        socket.create_connection(("127.0.0.1", int(answer.split()[1]))).close()
+        assert answer == "ok"
     with connect(server.address, token=TOKEN) as later:
         assert len(later.pull()) == 2
 
 
 def test_the_limit_on_trainers(server, cluster):
-    wait_until(lambda: cluster[0].describe()["server"]["trainers"] == 1 and len(listening(server.proc)) == 1)
+    wait_until(lambda: cluster[0].describe()["server"]["trainers"] == 1)
     with contextlib.ExitStack() as stack:
-        assert all(stack.enter_context(knock(server, GREETING)).startswith("ok") for _ in range(255))
+        for _ in range(255):
+            stack.enter_context(connect(server.address, token=TOKEN))
         with pytest.raises(ConnectionError, match="256 trainers, which is the limit"):
             connect(server.address, token=TOKEN)
-    wait_until(lambda: len(listening(server.proc)) == 1)
+    wait_until(lambda: cluster[0].describe()["server"]["trainers"] == 1)
     connect(server.address, token=TOKEN).close()
+
+
+@pytest.mark.parametrize(
+    ("good", "bad", "message"),
+    [
+        (b"float32", b"float33", "has the dtype float33"),
+        (b"I\1" + bytes(7) + b"\1", b"I\1" + bytes(7) + b"\2", "out of bounds"),
+        (b"I\1" + bytes(7) + b"\4", b"I\7" + bytes(7) + b"\4", "cut short"),
+        (b"xs", b"?s", "unknown kind"),
+    ],
+    ids=["dtype", "stride", "count", "kind"],
+)
+def test_a_damaged_request_ends_only_its_connection(server, cluster, good, bad, message):
+    push = Request("step", ([torch.ones(4)], [1], [1]))
+    push._head = push._head.replace(good, bad)
+    with connect(server.address, token=TOKEN) as other, pytest.raises(ConnectionError, match=message):
+        other._connections[0].ask(push)
 
 
 def test_the_limit_on_a_request(server, cluster):
@@ -170,21 +286,14 @@ def test_the_limit_on_a_request(server, cluster):
         greedy.push([huge, None])
 
 
-def bind(params: list[Tensor]) -> None:
-    pass
-
-
 def test_only_the_listed_methods(cluster):
     (connection,) = cluster._connections
-    for function in (torch.neg, abs):
-        with pytest.raises(RuntimeError, match="its own methods only"):
-            rpc.rpc_sync(connection._worker, function, (torch.ones(1),))
     with pytest.raises(RuntimeError, match="'bind' is not a method that it serves"):
-        connection.call(bind, [torch.ones(2, 3), torch.ones(4)])
+        connection.call("bind", [torch.ones(2, 3), torch.ones(4)])
     with pytest.raises(RuntimeError, match="started without --checkpoint"):
         cluster.checkpoint()
     with pytest.raises(RuntimeError, match="no step has been prepared"):
-        connection.call(_calls.commit, 0.0)
+        connection.call("commit", 0.0)
 
 
 @pytest.mark.parametrize(
@@ -216,7 +325,7 @@ def test_a_bad_gradient(cluster, last, error, message):
 )
 def test_a_malformed_pack(cluster, size, counts, indices):
     with pytest.raises(ValueError, match="the push is malformed"):
-        cluster._connections[0].call(_calls.push, [torch.ones(size)], counts, indices)
+        cluster._connections[0].call("step", ([torch.ones(size)], counts, indices))
 
 
 @pytest.mark.parametrize(

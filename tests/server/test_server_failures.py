@@ -80,8 +80,6 @@ def serve_a_model(processes):
 def test_a_dead_trainer_leaves_nothing_behind(processes):
     server, ready = serve_a_model(processes), FORKING.RawValue("b")
     with connect(server.address) as cluster:
-        # Counted once the listener of this join has closed.
-        time.sleep(0.2)
         files = len(os.listdir(server.proc / "fd"))
         trainer = processes.trainer(hold_a_context, server.address, ready)
         wait_until(lambda: ready.value)
@@ -199,6 +197,47 @@ def test_a_push_that_times_out_is_not_repeated(processes):
         assert cluster.pull()[0].item() == 1
 
 
+def test_a_signal_handler_may_call_and_ctrl_c_leaves_the_cluster_usable(processes):
+    server, seen = processes.serve(processes.save(counter(1))), []
+
+    def interrupt(*_):
+        server.process.send_signal(signal.SIGCONT)
+        seen.extend(cluster.pull())
+        raise KeyboardInterrupt
+
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with connect(server.address) as cluster:
+            server.process.send_signal(signal.SIGSTOP)
+            threading.Timer(0.5, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1]).start()
+            with pytest.raises(KeyboardInterrupt):
+                cluster.push([-torch.ones(1)])
+            cluster.push([-torch.ones(1)])
+            assert (seen[0].item(), cluster.pull()[0].item()) == (1, 2)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def fork_while_connected(address):
+    with connect(address) as cluster:
+        if (child := os.fork()) == 0:
+            try:
+                with pytest.raises(RuntimeError, match="belongs to the parent process"):
+                    cluster.pull()
+                cluster.close()
+                connect(address).push([-torch.ones(1)])
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+        assert cluster.pull()[0].item() == 1
+
+
+def test_a_forked_child_connects_for_itself(processes):
+    assert succeeds(
+        processes.trainer(fork_while_connected, processes.serve(processes.save(counter(1))).address)
+    )
+
+
 def test_a_server_that_dies_before_backward_is_named(processes):
     server = serve_a_model(processes)
     with (
@@ -240,8 +279,7 @@ def share_the_process(address, folder):
     train()
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/rpc", _transports=["uv"])
     rpc.init_rpc("solo", rank=0, world_size=1, rpc_backend_options=options)
-    with pytest.raises(RuntimeError, match="init_rpc owns this process"):
-        connect(address)
+    train()
     assert rpc.rpc_sync("solo", torch.neg, (torch.ones(1),)).item() == -1
     rpc.shutdown()
     train()

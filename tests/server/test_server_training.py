@@ -3,6 +3,7 @@
 import copy
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -152,7 +153,7 @@ def test_each_connection_has_its_own_server(processes):
         connect([first.address, first.address.replace("127.0.0.1", "localhost")])
 
 
-def test_gradients_come_back_to_a_trainer_that_listens_on_another_address(processes):
+def test_over_ipv6(processes):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
@@ -165,6 +166,49 @@ def test_gradients_come_back_to_a_trainer_that_listens_on_another_address(proces
     ):
         dist_autograd.backward(context, [cluster[0].forward(x).sum()])
         assert_close(dist_autograd.get_gradients(context)[x], model.weight[0])
+
+
+class Span(NamedTuple):
+    first: int
+    scale: float
+
+
+class Mixer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(2))
+
+    def forward(
+        self, x: Tensor, scales: list[float], span: Span, maybe: list[Tensor | None], z: complex | None
+    ):
+        return x, self.weight, scales, {span.first: span.scale}, maybe, z, "é", [len(maybe)], x.numel() > 0
+
+
+def test_every_kind_of_argument_and_result(processes):
+    model = Mixer()
+    artifact = processes.save(so.SGD(model.parameters(), kernel="portable"), model=model)
+    tensors = [
+        torch.randn(4, 6)[::2, 1::2],
+        torch.randn(3, 4).t(),
+        torch.ones(1).expand(2, 3),
+        torch.randn(3, dtype=torch.complex64).conj(),
+        torch.tensor([True, False]),
+        torch.randn(2).bfloat16(),
+        torch.eye(3).to_sparse(),
+        torch.zeros(0, 2),
+        torch.tensor(7),
+    ]
+    with connect(processes.serve(artifact).address) as cluster:
+        for x in tensors:
+            found = cluster[0].forward(x, (1, torch.inf), Span(3, 2), [None, x], 1 - 2j)
+            assert_close((found[:2], found[4]), ((x, model.weight), [None, x]), rtol=0, atol=0)
+            assert found[2:4] + found[5:] == ([1.0, torch.inf], {3: 2.0}, 1 - 2j, "é", [2], x.numel() > 0)
+            assert not found[1].requires_grad
+        assert cluster[0].forward(x, [], (0, 0.5), maybe=[], z=None)[2:6] == ([], {0: 0.5}, [], None)
+        with pytest.raises(RuntimeError, match="argument 'scales'"):
+            cluster[0].forward(x, ["a"], (0, 0.5), [], None)
+        with pytest.raises(TypeError, match="cannot send a set"):
+            cluster[0].forward(x, {1.0}, (0, 0.5), [], None)
 
 
 class TwoHeads(nn.Module):
@@ -224,6 +268,18 @@ class TestForward:
             with torch.no_grad():
                 assert not forward(x, {"shift": x})[0].requires_grad
             return self.loss(forward, x)
+
+        with connect(served) as cluster:
+            self.check(cluster, loss)
+
+    def test_an_output_that_the_loss_does_not_use_gives_its_parameters_no_gradient(self, served):
+        with connect(served) as cluster:
+            self.check(cluster, lambda forward, x: forward(x, {"shift": x})[0].square().mean())
+
+    def test_the_gradient_of_an_input_alone_leaves_the_parameters_gradients(self, served):
+        def loss(forward, x):
+            (slope,) = torch.autograd.grad(self.loss(forward, x), x)
+            return self.loss(forward, x + slope)
 
         with connect(served) as cluster:
             self.check(cluster, loss)

@@ -1,10 +1,7 @@
-// The port that --listen names. It checks the token, and only then opens a TensorPipe listener for that one
-// trainer. TensorPipe cannot listen there itself: one stray connection ends its listener or the process.
+// The port that --listen names. Until a connection has given the token, it gets one line read and no thread.
 //
 //   trainer: "scriptoptim VERSION TOKEN_IN_HEX"
-//   server:  "ok PORT TICKET", or at any time "error REASON"
-//
-// This control connection then stays open and silent. Its end is the end of the trainer's membership.
+//   server:  "ok", after which both speak as in message.h, or "error REASON"
 #pragma once
 
 #include <functional>
@@ -15,29 +12,11 @@
 
 namespace scriptoptim::server {
 
-// A trainer that has given the token.
-class Guest {
- public:
-  virtual ~Guest() = default;
-  // Opens the trainer's TensorPipe listener, and returns its port.
-  virtual int open() = 0;
-  virtual bool has_joined() const = 0;
-  virtual void close() = 0;
-};
+inline constexpr char kProtocol[] = "2";
 
-// The guest's first call must show `ticket`.
-using MakeGuest = std::function<std::shared_ptr<Guest>(std::shared_ptr<Socket> control, std::string ticket)>;
-
-// The token in the file at `path`, as trainers send it. Throws InputError.
-std::string read_token(const std::string& path);
-
-// 128 random bits, in hex.
-std::string random_name();
-
-// Admits trainers until SIGINT or SIGTERM, then closes them all. An empty `token` admits anyone.
-void admit_trainers(const Socket& listener, const std::string& token, const MakeGuest& make_guest);
-
-// Ends a trainer's membership, and tells it why.
-void dismiss(const Socket& control, const std::string& reason);
+// Hands each connection that gives `token` to `admit`, until a signal asks the process to stop. It also
+// attends to `token_desk`, unless that is null; see token.h.
+void admit_trainers(const Socket& listener, const std::string& token, const Socket* token_desk,
+                    const std::function<void(std::shared_ptr<Socket>)>& admit);
 
 }  // namespace scriptoptim::server

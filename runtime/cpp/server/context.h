@@ -1,15 +1,14 @@
 // The server's part of one distributed autograd context.
 //
-// torch's own container holds every trainer's contexts in one table, so trainers' ids must never clash, and
-// its engine yields no gradient at all unless every forward call gets a backward one. Here a context belongs
-// to a connection and goes with it, and each call is differentiated alone.
+// A context belongs to a connection and goes with it, so trainers' ids cannot clash. Each forward call is
+// differentiated alone, when the trainer's backward pass comes to it. See _client/autograd.py.
 #pragma once
 
-#include <ATen/ops/zeros_like.h>
 #include <torch/csrc/autograd/autograd.h>
 
 #include <atomic>
 #include <unordered_map>
+#include <utility>
 
 #include "server/packing.h"
 
@@ -32,25 +31,32 @@ class Context {
     calls_[call] = {std::move(inputs), std::move(outputs)};
   }
 
-  // Adds to the parameters' gradients, and returns those of the call's inputs.
-  std::vector<at::Tensor> backward(int64_t call, const std::vector<at::Tensor>& output_grads, bool retain) {
-    const auto found = calls_.find(call);
-    TORCH_CHECK(found != calls_.end(), "backward reached a forward call that this context does not hold");
-    const auto& [inputs, outputs] = found->second;
-    std::vector<at::Tensor> wanted = inputs;
+  // Returns the gradients of the call's inputs, and sets those of the parameters aside for accumulate(). In
+  // both lists an undefined tensor is no gradient.
+  std::vector<at::Tensor> backward(int64_t id, const std::vector<at::Tensor>& output_grads, bool retain) {
+    Call& call = find(id);
+    std::vector<at::Tensor> roots, root_grads, wanted = call.inputs;
+    for (size_t i = 0; i < call.outputs.size(); ++i) {
+      if (!output_grads.at(i).defined()) continue;
+      roots.push_back(call.outputs[i]);
+      root_grads.push_back(output_grads[i]);
+    }
     std::ranges::copy_if(params_, std::back_inserter(wanted), &at::Tensor::requires_grad);
-    std::vector<at::Tensor> results =
-        torch::autograd::grad(outputs, wanted, output_grads, retain, false, /*allow_unused=*/true);
+    std::vector<at::Tensor> results(wanted.size());
+    if (!roots.empty() && !wanted.empty())
+      results = torch::autograd::grad(roots, wanted, root_grads, retain, false, /*allow_unused=*/true);
 
-    auto result = results.begin() + std::ssize(inputs);
-    for (size_t i = 0; i < params_.size(); ++i) {
-      if (params_[i].requires_grad()) accumulate(i, *result++);
-    }
-    results.resize(inputs.size());
-    for (size_t i = 0; i < inputs.size(); ++i) {
-      if (!results[i].defined()) results[i] = at::zeros_like(inputs[i]);
-    }
+    auto result = results.begin() + std::ssize(call.inputs);
+    call.param_grads.clear();
+    for (const at::Tensor& param : params_)
+      call.param_grads.push_back(param.requires_grad() ? *result++ : at::Tensor());
+    results.resize(call.inputs.size());
     return results;
+  }
+
+  void accumulate(int64_t id) {
+    const std::vector<at::Tensor> found = std::exchange(find(id).param_grads, {});
+    for (size_t i = 0; i < found.size(); ++i) add(i, found[i]);
   }
 
   Gradients grads() const { return grads_.copy(); }
@@ -59,9 +65,16 @@ class Context {
   struct Call {
     std::vector<at::Tensor> inputs;
     std::vector<at::Tensor> outputs;
+    std::vector<at::Tensor> param_grads = {};
   };
 
-  void accumulate(size_t index, const at::Tensor& grad) {
+  Call& find(int64_t id) {
+    const auto found = calls_.find(id);
+    TORCH_CHECK(found != calls_.end(), "backward reached a forward call that this context does not hold");
+    return found->second;
+  }
+
+  void add(size_t index, const at::Tensor& grad) {
     if (!grad.defined()) return;
     const std::optional<at::Tensor> sum = grads_.get(index);
     // Not in place, as autograd may hand one tensor to several parameters. torch adds sparse to dense only.

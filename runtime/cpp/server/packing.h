@@ -4,10 +4,11 @@
 
 #include <ATen/core/ivalue.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/zeros.h>
 
 #include <map>
 #include <numeric>
+
+#include "server/message.h"
 
 namespace scriptoptim::server {
 
@@ -36,16 +37,12 @@ class Packing {
     for (auto& [dtype, pack] : small) packs_.push_back(std::move(pack));
   }
 
-  // A tensor of each parameter's shape and dtype, all on a few bytes of storage.
-  std::vector<at::Tensor> outlines() const {
-    std::map<at::ScalarType, at::Tensor> zeros;
-    std::vector<at::Tensor> outlines;
-    for (const at::Tensor& param : params_) {
-      at::Tensor& zero = zeros[param.scalar_type()];
-      if (!zero.defined()) zero = at::zeros({}, param.scalar_type());
-      outlines.push_back(zero.expand(param.sizes()));
-    }
-    return outlines;
+  // Each parameter's dtype and shape.
+  c10::IValue outlines() const {
+    std::vector<c10::IValue> outlines;
+    for (const at::Tensor& param : params_)
+      outlines.push_back(c10::ivalue::Tuple::create(dtype_name(param), param.sizes().vec()));
+    return c10::ivalue::Tuple::create(std::move(outlines));
   }
 
   // A copy of the parameters, as (tensors, counts, indices).

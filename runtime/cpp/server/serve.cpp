@@ -6,17 +6,19 @@
 #include "common/artifact.h"
 #include "common/output.h"
 #include "common/signals.h"
+#include "server/admission.h"
 #include "server/buffer_pool.h"
 #include "server/checkpoint_lock.h"
 #include "server/resume.h"
 #include "server/served.h"
+#include "server/token.h"
 #include "server/trainers.h"
 
 namespace scriptoptim::server {
 namespace {
 
 void tune_process(size_t param_bytes) {
-  // A trainer takes about ten descriptors.
+  // Trainers, and connections that have yet to give the token, could fill the usual limit.
   rlimit files{};
   ::getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;
@@ -42,8 +44,9 @@ int serve(const std::vector<std::string>& args) {
     throw InputError("--checkpoint-every needs --checkpoint");
   }
   const Address address = Address::parse(flags.text("--listen").value_or("127.0.0.1:29500"));
-  const std::string token = flags.has("--token-file") ? read_token(flags.required("--token-file")) : "";
-  if (token.empty() && !address.is_loopback()) {
+  const bool shares_token = flags.has("--token-file");
+  const std::string token = shares_token ? read_token(flags.required("--token-file")) : random_name();
+  if (!shares_token && !address.is_loopback()) {
     throw InputError("--listen " + address.str() + " is not a loopback address, so it needs --token-file");
   }
   std::optional<CheckpointLock> checkpoint_lock;
@@ -64,16 +67,22 @@ int serve(const std::vector<std::string>& args) {
   tune_process(bytes_of(optimizer.params()));
   catch_stop_signals();
   Served served(optimizer, options);
-  Trainers trainers(served);
-  auto listener = Socket::listen(address);
+  auto listener = Socket::bind(address);
+  // Before the port opens, as a trainer that has been waiting for it asks for the token at once.
+  auto token_desk = shares_token ? nullptr : open_token_desk(listener->local());
+  listener->start_listening();
   JsonLine()
       .add("listening", listener->local().str())
       .add("steps", optimizer.steps())
       .add("resumed", resumed)
       .add("kernel", optimizer.kernel())
       .print();
-  admit_trainers(*listener, token, std::bind_front(&Trainers::add, &trainers));
-  listener.reset();
+  {
+    Trainers trainers(served);
+    admit_trainers(*listener, token, token_desk.get(), std::bind_front(&Trainers::add, &trainers));
+    listener.reset();
+    token_desk.reset();
+  }
 
   // Every connection is closed by now, so a step that this misses is one that was never acknowledged.
   if (options.checkpoint) {

@@ -1,144 +1,111 @@
-"""One trainer's connection to one server: the join, calls, and their errors. See cpp/server/admission.h."""
+"""One trainer's connection to one server: calls, and their errors. cpp/server/methods.h has the methods."""
 
-import contextlib
 import os
-import re
-import select
-import socket
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed import rpc
+import torch.distributed.autograd as dist_autograd
 
-from scriptoptim.distributed import _calls
-from scriptoptim.distributed._client import agent
+from scriptoptim.distributed._client.joining import join
+from scriptoptim.distributed._client.link import LOST, Call, Link
+from scriptoptim.distributed._client.message import Request
 from scriptoptim.distributed._client.packing import Packing
 
 _RAISED = {error.__name__: error for error in (ValueError, TypeError, KeyError, IndexError)}
-_STEPS = (_calls.push, _calls.prepare_push, _calls.step, _calls.commit)
-# A call can fail just before the server's reason arrives on the other socket.
-_REASON_WAIT_MS = 200
+_STEPS = ("step", "commit")
 
 
 class ServerError(ConnectionError, RuntimeError):
     """A server refused the trainer, was lost or did not answer. A RuntimeError too, as torch's own are."""
 
 
-def split_address(address: str) -> tuple[str, int]:
-    if not isinstance(address, str):
-        raise TypeError(f"an address must be a string, not {type(address).__name__}")
-    found = re.fullmatch(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})", address)
-    if found is None or not 0 < int(found[3]) < 2**16:
-        raise ValueError(f"the address '{address}' is not HOST:PORT")
-    return found[1] or found[2], int(found[3])
-
-
-def _open_control(address: str, deadline: float) -> socket.socket:
-    """Waits for the port to open, as the server may still be loading."""
-    while True:
-        try:
-            control = socket.create_connection(split_address(address), max(deadline - time.monotonic(), 0.05))
-            # Retried on loopback, a connection to a free port can end up connected to itself.
-            if control.getsockname() != control.getpeername():
-                return control
-            control.close()
-        except ConnectionError:
-            if time.monotonic() + 0.05 > deadline:
-                raise
-            time.sleep(0.05)
-
-
-def _read_line(control: socket.socket) -> str:
-    with control.makefile("rb", buffering=0) as stream:
-        return stream.readline(4096).decode(errors="replace").strip()
+def _has_ended(context_id: int) -> bool:
+    try:
+        dist_autograd._is_valid_context(context_id)
+    except RuntimeError:
+        return True
+    return False
 
 
 class Connection:
-    def __init__(self, address: str, token: bytes, timeout: float) -> None:
+    def __init__(self, address: str, token: bytes | None, timeout: float) -> None:
         self.address = address
+        # The contexts of distributed autograd for which the server holds something.
+        self.contexts: set[int] = set()
+        # The message of the latest ServerError.
+        self.failure: str | None = None
         self._timeout = timeout
-        self._closed = False
-        self._healthy = True
-        self._reason: str | None = None
-        with contextlib.ExitStack() as undo:
-            try:
-                self._control = undo.enter_context(_open_control(address, time.monotonic() + timeout))
-                port, ticket = self._greet(token)
-                here, there = self._control.getsockname()[0], self._control.getpeername()[0]
-            except OSError as error:
-                raise ServerError(f"cannot join the server at {address}: {error.strerror or error}") from None
-            with agent.lock:
-                self._agent = agent.shared(here)
-                url = f"uv://[{there}]:{port}" if ":" in there else f"uv://{there}:{port}"
-                self._worker = self._agent.add(url, timeout)
-            undo.callback(self.close)
-            self.identity, outlines = self.call(_calls.join, ticket, self._worker.id, self._agent.address)
-            self.packing = Packing(outlines)
-            undo.pop_all()
+        try:
+            self._link = Link(join(address, token, timeout))
+        except OSError as error:
+            raise ServerError(f"cannot join the server at {address}: {error.strerror or error}") from None
+        self.close = weakref.finalize(self, self._link.close)
+        try:
+            self.identity, outlines = self.call("join")
+        except BaseException as error:
+            self.close()
+            raise ServerError(f"cannot join: {error}") if type(error) is RuntimeError else error from None
+        self.packing = Packing(outlines)
 
-    def _greet(self, token: bytes) -> tuple[int, str]:
-        self._control.sendall(f"scriptoptim {_calls.VERSION} {token.hex()}\n".encode())
-        answer = _read_line(self._control)
-        if admitted := re.fullmatch(r"ok ([0-9]{1,5}) (\w+)", answer):
-            return int(admitted[1]), admitted[2]
-        refused = answer.startswith("error ")
-        raise OSError(
-            answer.removeprefix("error ") if refused else "it does not answer as scriptoptim-run does"
-        )
+    def call(self, name: str, *args: Any) -> Any:
+        return self.ask(Request(name, *args))
 
-    def start(self, call: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-        """Sends a call. The result waits for its answer."""
-        with agent.lock:
-            if self._closed:
-                raise RuntimeError(f"the connection to {self.address} is closed")
-            agent.check_available()
-            # What rpc_async comes to, without its look-ups, which are a tenth of a small call.
-            name = _calls.script_name(call)
-            future = rpc._invoke_rpc_torchscript(self._worker.name, name, args, {}, self._timeout, False)
+    def ask(self, request: Request) -> Any:
+        return succeeded(attempt([self], [request]))[0]
 
-        def wait() -> Any:
-            try:
-                return future.wait()
-            except RuntimeError as error:
-                raise self._translate(str(error), call) from None
+    def start(self, request: Request) -> Call:
+        if not self.close.alive:
+            raise RuntimeError(f"the connection to {self.address} is closed")
+        if self._link.process != os.getpid():
+            raise RuntimeError(
+                f"the connection to {self.address} belongs to the parent process; connect again"
+            )
+        # torch tells nobody but its own RPC agent that a context has ended.
+        if self.contexts and (ended := list(filter(_has_ended, list(self.contexts)))):
+            self.contexts.difference_update(ended)
+            self._link.submit(Request("release", ended))
+        return self._link.submit(request)
 
-        return wait
+    def outcome(self, call: Call, since: float) -> Any:
+        """The call's result, or the exception to raise."""
+        if not call.pending.acquire(timeout=max(since + self._timeout - time.monotonic(), 0)):
+            failure = f"the server at {self.address} did not answer in {self._timeout:g} s"
+        elif call.answer[0] == LOST:
+            failure = f"lost the server at {self.address}: {call.answer[1]}"
+        elif call.answer[0]:
+            return _RAISED.get(call.answer[0], RuntimeError)(
+                f"the server at {self.address}: {call.answer[1]}"
+            )
+        else:
+            return call.answer[1]
+        doubt = "; the step may or may not have been applied" if call.request.name in _STEPS else ""
+        self.failure = failure + doubt
+        return ServerError(self.failure)
 
-    def call(self, call: Callable[..., Any], *args: Any) -> Any:
-        return self.start(call, *args)()
 
-    def _translate(self, text: str, call: Callable[..., Any]) -> Exception:
-        if raised := re.match(r"(\w+(?:Error|Exception)): (.*)", text):
-            return _RAISED.get(raised[1], RuntimeError)(f"the server at {self.address}: {raised[2]}")
-        self._healthy = False
-        doubt = "; the step may or may not have been applied" if call in _STEPS else ""
-        if "RPC ran for more than set timeout" in text:
-            return ServerError(f"the server at {self.address} did not answer in {self._timeout:g} s{doubt}")
-        return ServerError(f"lost the server at {self.address}: {self.why_lost() or text}{doubt}")
+def attempt(connections: Sequence[Connection], requests: Sequence[Request]) -> list[Any]:
+    """Calls all in parallel, and gives each one's result or exception."""
+    calls: list[Call] = []
+    since = time.monotonic()
+    try:
+        for connection, request in zip(connections, requests, strict=True):
+            calls.append(connection.start(request))
+        return [connection.outcome(call, since) for connection, call in zip(connections, calls, strict=True)]
+    finally:
+        # A commit holds no tensors, and must reach every server if it reaches one.
+        for call in calls:
+            call.is_wanted = call.request.name == "commit"
 
-    def why_lost(self) -> str | None:
-        """Why the server has ended the connection, or None if it has not."""
-        with agent.lock:
-            if self._reason is None and not self._closed:
-                watcher = select.poll()
-                watcher.register(self._control, select.POLLIN)
-                if watcher.poll(_REASON_WAIT_MS):
-                    self._reason = "the connection was closed"
-                    with contextlib.suppress(OSError):
-                        self._reason = _read_line(self._control).removeprefix("error ") or self._reason
-            return self._reason
 
-    def leave_agent(self) -> None:
-        with agent.lock:
-            if not self._closed:
-                self._closed = True
-                self._agent.remove(self._worker, self._healthy)
+def succeeded(outcomes: list[Any]) -> list[Any]:
+    """Raises the first exception among them."""
+    for outcome in outcomes:
+        if isinstance(outcome, Exception):
+            raise outcome
+    return outcomes
 
-    def close(self) -> None:
-        with self._control:
-            self.leave_agent()
-            # A forked child, such as a DataLoader's worker, must neither keep the connection nor end it.
-            if self._agent.process == os.getpid():
-                with contextlib.suppress(OSError):
-                    self._control.shutdown(socket.SHUT_RDWR)
+
+def call_all(connections: Sequence[Connection], name: str, *args: Any) -> list[Any]:
+    return succeeded(attempt(connections, [Request(name, *args)] * len(connections)))

@@ -6,38 +6,23 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from scriptoptim.distributed._client.message import DTYPES, check_sendable
+
 Packed = tuple[list[Tensor], list[int], list[int]]
 
 _SMALL_BYTES = 64 * 2**10
 
 
-def check_sendable(tensor: Tensor, name: str) -> None:
-    """The agent pickles on a thread where a failure ends the process, so refuse what it cannot pickle."""
-    if tensor.layout not in (torch.strided, torch.sparse_coo) or tensor.is_nested or tensor.is_meta:
-        kind = "nested" if tensor.is_nested else "on the meta device" if tensor.is_meta else tensor.layout
-        raise ValueError(f"{name} is {kind}, but must be a dense or sparse COO tensor with values")
-
-
-def lone_bytes(packed: Packed) -> int:
-    """The size of the tensors that go alone, which may still be the caller's own memory."""
-    lone = [tensor for tensor, count in zip(*packed[:2], strict=True) if count == 1]
-    return sum(tensor._values().nbytes if tensor.is_sparse else tensor.nbytes for tensor in lone)
-
-
-def unshared(packed: Packed) -> Packed:
-    tensors, counts, indices = packed
-    copies = [tensor.clone() if count == 1 else tensor for tensor, count in zip(tensors, counts, strict=True)]
-    return copies, counts, indices
-
-
 class Packing:
-    """For one server, given a tensor of each of its parameters' shape and dtype."""
+    """For one server, given the dtype and the shape of each of its parameters."""
 
-    def __init__(self, outlines: list[Tensor]) -> None:
-        self._outlines = outlines
+    def __init__(self, outlines: Sequence[tuple[str, list[int]]]) -> None:
+        self._outlines = [
+            torch.empty((), dtype=DTYPES[name], device="cpu").expand(shape) for name, shape in outlines
+        ]
         self._if_small = [
             (like.shape, like.dtype) if like.numel() * like.element_size() <= _SMALL_BYTES else None
-            for like in outlines
+            for like in self._outlines
         ]
 
     def __len__(self) -> int:
@@ -62,7 +47,7 @@ class Packing:
             parts = [[grads[index] for index in pack] for pack in packs.values()]
             tensors = [part[0] if len(part) == 1 else _flatten_dense_tensors(part) for part in parts]
         return (
-            [tensor.detach().cpu() for tensor in tensors if tensor is not None],
+            [tensor for tensor in tensors if tensor is not None],
             [len(pack) for pack in packs.values()],
             [index for pack in packs.values() for index in pack],
         )
