@@ -15,7 +15,7 @@ _FLAGS = [
     "-ffunction-sections",  # So that the embedding library can leave out the runner's code.
     "-fdata-sections",
     "-DAT_PER_OPERATOR_HEADERS",
-    *("-DUSE_DISTRIBUTED", "-DUSE_RPC", "-DUSE_TENSORPIPE", "-DUSE_C10D_GLOO"),
+    *("-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO"),
 ]
 _STUBS = toolchain.SOURCES / "ranks" / "stubs"
 
