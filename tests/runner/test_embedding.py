@@ -60,7 +60,7 @@ def test_the_example_with_the_library(programs, model, tmp_path):
 def test_the_library_holds_nothing_of_the_runner_s():
     symbols = subprocess.check_output(["nm", "--demangle", build_package() / "libscriptoptim.so"], text=True)
     assert "T scriptoptim::Optimizer::step()" in symbols
-    assert "tensorpipe::Context" not in symbols and "scriptoptim::train(" not in symbols
+    assert "scriptoptim::server::" not in symbols and "scriptoptim::train(" not in symbols
 
 
 def test_the_example_with_libtorch_alone(programs, model, tmp_path):
@@ -130,24 +130,107 @@ def drive(programs, tmp_path):
     return call
 
 
-@pytest.mark.parametrize(("prefix", "trained"), [("", "head"), ("other.", "body")])
-def test_bind_goes_by_name_if_both_sides_have_the_same(drive, tmp_path, prefix, trained):
+def moved(model, tensors):
+    return {
+        name.split(".")[0] for name, before in model.state_dict().items() if not before.equal(tensors[name])
+    }
+
+
+@pytest.mark.parametrize(
+    ("names", "trained"),
+    [(("head", "body"), "head"), (("module.head", "module.body"), "head"), (("first", "second"), "body")],
+)
+def test_bind_goes_by_name_and_else_by_order(drive, tmp_path, names, trained):
     model = network()
     groups = [
-        {"params": list(getattr(model, name).named_parameters(prefix + name)), "lr": rate}
-        for name, rate in [("head", 0.1), ("body", 0.0)]
+        {"params": list(nn.Linear(4, 4).named_parameters(name)), "lr": rate}
+        for name, rate in zip(names, [0.1, 0.0], strict=True)
     ]
     so.save(so.SGD(groups, kernel="portable"), tmp_path / "opt.pt")
-    _, tensors = drive(model, "bind", 1)
-    moved = {name for name, before in model.state_dict().items() if not before.equal(tensors[name])}
-    assert moved == {f"{trained}.weight", f"{trained}.bias"}
+    assert moved(model, drive(model, "bind", 1)[1]) == {trained}
 
 
-@pytest.mark.parametrize("how", ["bind", "forget"])
-def test_steps_with_no_gradient_warn_once(programs, model, tmp_path, how):
-    jit.save(jit.script(model), str(tmp_path / "model.pt"))
-    warnings = run([programs / "drive", how, 3], cwd=tmp_path).stderr
-    assert warnings.count("no parameter has a gradient") == (how == "forget")
+def layers(*names):
+    return nn.Sequential(collections.OrderedDict((name, nn.Linear(4, 4)) for name in names))
+
+
+@pytest.mark.parametrize("names_from", ["the optimizer", "the job", "an earlier bind"])
+def test_resume_never_swaps_two_names(drive, tmp_path, names_from):
+    saved = layers("q", "k", "out")
+    params = saved.named_parameters() if names_from == "the optimizer" else saved.parameters()
+    job = {"model": saved} if names_from == "the job" else {}
+    so.save(so.SGD(params, kernel="portable"), tmp_path / "opt.pt", **job)
+    if names_from == "an earlier bind":
+        drive(saved, "bind", 0)
+        (tmp_path / "opt_out.pt").replace(tmp_path / "opt.pt")
+
+    error, _ = drive(layers("k", "q", "proj"), "resume", 0)
+    assert "by order 'q.weight' would go to 'k.weight', although the model has 'q.weight'" in error
+    assert_identical(drive(layers("k", "q", "out"), "resume", 0)[1], dict(saved.state_dict()))
+    for names, how in [(("q", "k", "proj"), "resume"), (("k", "q", "proj"), "in order")]:
+        assert_identical(list(drive(layers(*names), how, 0)[1].values()), list(saved.state_dict().values()))
+
+
+def half_frozen(seed=0):
+    model = network(seed)
+    model.body.requires_grad_(False)
+    return model
+
+
+@pytest.mark.parametrize("kind", ["named", "unnamed", "job"])
+def test_an_optimizer_over_the_trainable_half(drive, tmp_path, kind):
+    saved, model = half_frozen(), half_frozen(seed=1)
+    params = saved.head.named_parameters("head") if kind == "named" else saved.head.parameters()
+    so.save(
+        so.SGD(params, 0.1, kernel="portable"), tmp_path / "opt.pt", model=saved if kind == "job" else None
+    )
+    tensors = drive(model, "bind", 1)[1]
+    model(INPUTS).exp().sum().backward()
+    torch.optim.SGD(model.head.parameters(), 0.1).step()
+    torch.testing.assert_close(tensors, dict(model.state_dict()))
+
+    (tmp_path / "opt_out.pt").replace(tmp_path / "opt.pt")
+    # Only a job holds the frozen half.
+    later = half_frozen(seed=2)
+    frozen = {} if kind == "job" else later.body.state_dict(prefix="body.")
+    assert_identical(drive(later, "resume", 0)[1], {**tensors, **frozen})
+    other = drive(nn.Linear(4, 3), "bind", 1)[0]
+    assert "has shape [4, 4] and dtype Float, but the model's has shape [3, 4]" in other
+
+
+def test_a_step_of_the_file_s_own_copy_is_refused(drive, model):
+    assert "call bind(model) or resume(model) first" in drive(model, "forget", 1)[0]
+
+
+def test_a_save_holds_whole_steps_while_other_threads_step(programs, tmp_path):
+    params = [torch.zeros(100_000) for _ in range(10)]
+    so.save(so.SGD(params, lr=1.0, kernel="portable"), tmp_path / "opt.pt")
+    assert output(programs / "drive", "threads", cwd=tmp_path) == "no error\n"
+    for index in range(5):
+        saved = jit.load(str(tmp_path / f"saved{index}.pt"))
+        assert torch.cat(saved.params()).unique().tolist() == [-json.loads(saved.describe())["steps"]]
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls = self.calls + 1
+        return self.layer(x)
+
+
+@pytest.mark.parametrize("is_job", [False, True])
+def test_a_buffer_that_the_model_replaces_is_saved(drive, tmp_path, is_job):
+    model = Counting()
+    so.save(
+        so.SGD(model.parameters(), kernel="portable"), tmp_path / "opt.pt", model=model if is_job else None
+    )
+    drive(Counting(), "bind", 3)
+    (tmp_path / "opt_out.pt").replace(tmp_path / "opt.pt")
+    assert drive(Counting(), "resume", 1)[1]["calls"] == 4
 
 
 @pytest.mark.parametrize(("make", "how"), [(normed, "bind"), (network, "tensors")])

@@ -197,6 +197,7 @@ def test_c_gets_a_status_and_a_message_for_each_mistake(from_c):
     starts = {
         "row": "gradient 0 has index 3 in dimension 0, which has size 3",
         "rows": "gradient 0 has shape [3, 2], but must hold 2 rows",
+        "unbound": "the parameters are still the file's own copy; call scriptoptim_bind or",
         "no closure": "LBFGS evaluates the loss itself",
         "closure": "the closure returned 7",
         "data": "cannot use gradient 0: its data is NULL",

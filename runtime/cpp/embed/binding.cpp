@@ -1,6 +1,9 @@
 #include "embed/binding.h"
 
+#include <ATen/ops/tensor.h>
+
 #include <algorithm>
+#include <sstream>
 #include <tuple>
 #include <unordered_map>
 
@@ -10,8 +13,9 @@
 namespace scriptoptim {
 namespace {
 
-// A stored format: the keys of host_state that hold a bound model's buffers.
+// A stored format: the keys of host_state that hold a bound model's buffers, and its names as lines of text.
 constexpr std::string_view kBufferPrefix = "buffers.";
+constexpr char kNamesKey[] = "bound_names";
 
 using Replacements = std::unordered_map<const c10::TensorImpl*, at::Tensor>;
 
@@ -28,18 +32,51 @@ c10::IValue replaced(const c10::IValue& value, const Replacements& replacements)
   return value;
 }
 
+bool has_no_names(const std::vector<std::string>& names) {
+  return std::ranges::all_of(names, &std::string::empty);
+}
+
+NamedTensors model_params_of(const torch::jit::Module& artifact) {
+  if (!artifact.hasattr("model")) return {};
+  return detail::named(artifact.attr("model").toModule().named_parameters());
+}
+
+// Empty for a tensor that `model` lacks.
+std::vector<std::string> names_in(const NamedTensors& model, const std::vector<at::Tensor>& tensors) {
+  std::unordered_map<const c10::TensorImpl*, std::string> known;
+  for (size_t i = 0; i < model.names.size(); ++i)
+    known.emplace(model.tensors[i].unsafeGetTensorImpl(), model.names[i]);
+  std::vector<std::string> names;
+  for (const at::Tensor& tensor : tensors) names.push_back(known[tensor.unsafeGetTensorImpl()]);
+  return names;
+}
+
 }  // namespace
 
-std::vector<at::Tensor> in_order_of(const std::vector<std::string>& names, const NamedTensors& given) {
-  std::unordered_map<std::string, at::Tensor> unused;
-  for (size_t i = 0; i < given.names.size(); ++i) unused.emplace(given.names[i], given.tensors[i]);
-  std::vector<at::Tensor> ordered;
-  for (const std::string& name : names) {
-    const auto entry = unused.extract(name);
-    if (!entry) return given.tensors;
-    ordered.push_back(entry.mapped());
+NamedTensors params_of(const torch::jit::Module& artifact) {
+  const Engine engine(artifact);
+  NamedTensors params{engine.param_names(), engine.params()};
+  if (!has_no_names(params.names)) return params;
+  params.names = names_in(model_params_of(artifact), params.tensors);
+  if (const c10::impl::GenericDict state = host_state(artifact); state.contains(kNamesKey)) {
+    const at::Tensor text = state.at(kNamesKey).toTensor().cpu().contiguous();
+    std::istringstream lines(std::string(static_cast<const char*>(text.const_data_ptr()), text.nbytes()));
+    for (std::string& name : params.names) std::getline(lines, name);
   }
-  return ordered.size() == given.tensors.size() ? ordered : given.tensors;
+  return params;
+}
+
+NamedTensors frozen_params_of(const torch::jit::Module& artifact) {
+  return distinct(model_params_of(artifact), Engine(artifact).params());
+}
+
+void keep_names(const torch::jit::Module& optimizer, const NamedTensors& model) {
+  const Engine engine(optimizer);
+  const std::vector<std::string> names = names_in(model, engine.params());
+  if (!has_no_names(engine.param_names()) || has_no_names(names)) return;
+  const std::string text = c10::Join("\n", names);
+  const std::vector<uint8_t> bytes(text.begin(), text.end());
+  host_state(optimizer).insert_or_assign(kNamesKey, at::tensor(bytes, at::dtype(at::kByte)));
 }
 
 NamedTensors buffers_of(const torch::jit::Module& artifact) {
@@ -52,14 +89,6 @@ NamedTensors buffers_of(const torch::jit::Module& artifact) {
     buffers.tensors.push_back(entry.value().toTensor());
   }
   return buffers;
-}
-
-std::optional<std::vector<at::Tensor>> counterparts(const NamedTensors& saved, const NamedTensors& given) {
-  const auto alike = [](const at::Tensor& a, const at::Tensor& b) {
-    return a.sizes() == b.sizes() && a.scalar_type() == b.scalar_type();
-  };
-  std::vector<at::Tensor> ordered = in_order_of(saved.names, given);
-  return std::ranges::equal(saved.tensors, ordered, alike) ? std::optional(std::move(ordered)) : std::nullopt;
 }
 
 void keep_buffers(const torch::jit::Module& optimizer, const NamedTensors& buffers) {

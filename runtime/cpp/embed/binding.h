@@ -1,24 +1,26 @@
 // How an application's tensors take the place of an artifact's.
 #pragma once
 
-#include <optional>
+#include <string>
 #include <vector>
 
+#include "embed/matching.h"
 #include "embed/optimizer.h"
 
 namespace scriptoptim {
 
-using detail::NamedTensors;
+// The optimizer's parameters. If it was given no names, they have those of a job's model, or those that
+// keep_names() has left.
+NamedTensors params_of(const torch::jit::Module& artifact);
 
-// The tensors of `given` in the order of `names` if they have just those names, and else in their own.
-std::vector<at::Tensor> in_order_of(const std::vector<std::string>& names, const NamedTensors& given);
+// The parameters of a job's model that its optimizer does not step.
+NamedTensors frozen_params_of(const torch::jit::Module& artifact);
 
 // The buffers of a job's model, or those that keep_buffers() has left in an optimizer.
 NamedTensors buffers_of(const torch::jit::Module& artifact);
 
-// For each of `saved`, the one of `given` that stands for it. Nothing if their number, shapes or dtypes
-// differ.
-std::optional<std::vector<at::Tensor>> counterparts(const NamedTensors& saved, const NamedTensors& given);
+// Has an optimizer that was given no names save those of its parameters in `model`, for a later resume.
+void keep_names(const torch::jit::Module& optimizer, const NamedTensors& model);
 
 // Has an optimizer, which holds no model, save these very tensors with itself.
 void keep_buffers(const torch::jit::Module& optimizer, const NamedTensors& buffers);

@@ -5,10 +5,18 @@
 #include <cstdio>
 
 #include "embed/c_arguments.h"
-#include "embed/gradients.h"
 #include "embed/libtorch_version.h"
 
-struct scriptoptim_optimizer : scriptoptim::Optimizer {};
+struct scriptoptim_optimizer : scriptoptim::Optimizer {
+  using Optimizer::step_evaluating;
+
+  // C has no params(), so nobody would see the result.
+  void check_bound() const {
+    if (is_bound()) return;
+    throw scriptoptim::Error(
+        "the parameters are still the file's own copy; call scriptoptim_bind or scriptoptim_resume first");
+  }
+};
 
 namespace scriptoptim::from_c {
 namespace {
@@ -61,12 +69,6 @@ at::Tensor sparse(const at::Tensor& values, const at::Tensor& rows, const at::Te
                                        values.options().layout(at::kSparse));
 }
 
-// What the C++ class takes a model for.
-struct Tensors {
-  std::vector<at::Tensor> all;
-  const std::vector<at::Tensor>& parameters() const { return all; }
-};
-
 }  // namespace
 
 extern "C" {
@@ -100,7 +102,7 @@ scriptoptim_status scriptoptim_bind(scriptoptim_optimizer* optimizer, const DLTe
 
 scriptoptim_status scriptoptim_resume(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
                                       size_t count) {
-  return with(optimizer, [&](Optimizer& self) { self.resume(Tensors{from_c::params(params, count)}); });
+  return with(optimizer, [&](Optimizer& self) { self.resume(from_c::params(params, count)); });
 }
 
 scriptoptim_status scriptoptim_step(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
@@ -111,6 +113,7 @@ scriptoptim_status scriptoptim_step(scriptoptim_optimizer* optimizer, const DLTe
 scriptoptim_status scriptoptim_step_sparse(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
                                            const DLTensor* const* rows, size_t count, int* applied) {
   return with(optimizer, [&](Optimizer& self) {
+    optimizer->check_bound();
     std::vector<at::Tensor> all = tensors(grads, count, "gradient");
     if (rows) {
       const std::vector<at::Tensor> numbers = tensors(rows, count, "row list"), own = self.params();
@@ -126,10 +129,11 @@ scriptoptim_status scriptoptim_step_sparse(scriptoptim_optimizer* optimizer, con
 scriptoptim_status scriptoptim_step_closure(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
                                             size_t count, scriptoptim_closure closure, void* context,
                                             double* loss) {
-  return with(optimizer, [&](Optimizer& self) {
+  return with(optimizer, [&](Optimizer&) {
+    optimizer->check_bound();
     given(closure, "the closure");
     const std::vector<at::Tensor> all = tensors(grads, count, "gradient");
-    const double first = step_by_evaluations(self, [&] {
+    const double first = optimizer->step_evaluating([&] {
       double value = 0;
       if (const int status = closure(context, &value)) throw Error(c10::str("the closure returned ", status));
       return std::pair(value, all);

@@ -72,7 +72,8 @@ scriptoptim_status scriptoptim_load(const char* path, scriptoptim_kernel_choice 
 // Takes NULL too.
 void scriptoptim_destroy(scriptoptim_optimizer* optimizer);
 
-// Steps these tensors from now on. scriptoptim_resume first copies the saved parameters into them.
+// Steps these tensors from now on. scriptoptim_resume first copies the saved parameters into them. A loaded
+// optimizer refuses to step until one of these has been called.
 scriptoptim_status scriptoptim_bind(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
                                     size_t count);
 scriptoptim_status scriptoptim_resume(scriptoptim_optimizer* optimizer, const DLTensor* const* params,

@@ -17,6 +17,7 @@
 #include "embed/kernel_file.h"
 #include "embed/libtorch_version.h"
 #include "embed/message.h"
+#include "embed/save_gate.h"
 
 namespace scriptoptim {
 namespace {
@@ -55,9 +56,19 @@ Kernel resolve(Kernel kernel) {
 
 bool same_tensor(const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); }
 
-std::vector<at::Tensor> grads_of(std::vector<at::Tensor> params) {
-  for (at::Tensor& entry : params) entry = at::Tensor(entry.grad());
-  return params;
+// Unlike parameters, buffers are saved all or none.
+std::vector<at::Tensor> own_buffers(const NamedTensors& saved, const NamedTensors& model) {
+  if (const size_t count = distinct(model).tensors.size(); count != saved.tensors.size()) {
+    throw Error(c10::str("the model's ", count, " buffers differ from the artifact's in number; it holds ",
+                         saved.tensors.size()));
+  }
+  return counterparts(saved, model, "buffer");
+}
+
+// A model may be no more than the part that is stepped, or a job's model that part of the application's.
+std::vector<at::Tensor> own_frozen(const NamedTensors& saved, const NamedTensors& rest_of_model) {
+  if (saved.tensors.empty() || rest_of_model.tensors.empty()) return saved.tensors;
+  return counterparts(saved, rest_of_model, "frozen parameter");
 }
 
 void copy_values(const std::vector<at::Tensor>& from, const std::vector<at::Tensor>& to) {
@@ -86,13 +97,19 @@ void attach_sleeping_lock(const torch::jit::Module& owner) {
 struct Optimizer::Shared {
   // Whether its tensors are still those of the file.
   bool as_loaded = true;
-  // Whether it is a job with an application's parameters and the file's buffers.
-  bool lacks_buffers = false;
-  std::atomic<bool> warned_of_no_gradients = false;
+  std::atomic<bool> bound = true;
+  // Why a job's model is part the application's and part the file's. Empty if it is not.
+  std::string mixed;
+  // The bound model if it is scripted, and its buffers as they were last seen.
+  std::optional<torch::jit::Module> script;
+  NamedTensors buffers;
+  SaveGate gate;
 };
 
 Optimizer::Optimizer(const std::string& path, const LoadOptions& options)
-    : Optimizer(load(path, options.device), options.kernel, path) {}
+    : Optimizer(load(path, options.device), options.kernel, path) {
+  shared_->bound = false;
+}
 
 Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string& title)
     : module_(std::move(module)), shared_(std::make_shared<Shared>()) {
@@ -119,54 +136,89 @@ Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string
 }
 
 void Optimizer::bind(const std::vector<at::Tensor>& params) {
+  const SaveGate::Call whole(shared_->gate);
   const std::vector<at::Tensor> old = this->params();
   call("bind", {params});
+  shared_->bound = true;
   if (std::ranges::equal(old, params, same_tensor)) return;
   tie_overlapping(module_);
   shared_->as_loaded = false;
+  shared_->script.reset();
   if (!is_job()) return keep_buffers(module_, {});
   const NamedTensors own = detail::named(module_.named_parameters());
   const auto is_own = [&](const at::Tensor& param) {
     return std::ranges::any_of(own.tensors, std::bind_front(same_tensor, param));
   };
-  shared_->lacks_buffers = !buffers_of(module_).tensors.empty() && !std::ranges::all_of(params, is_own);
+  const bool lacks_buffers = !buffers_of(module_).tensors.empty() && !std::ranges::all_of(params, is_own);
+  shared_->mixed =
+      lacks_buffers ? "the job's model has buffers, which were not bound with its parameters" : "";
   replace_in_model(module_, old, params);
 }
 
 void Optimizer::bind_model(const detail::ModelTensors& model) {
-  const std::vector<at::Tensor> old = params(),
-                                fresh = in_order_of(Engine(module_).param_names(), model.params);
-  const NamedTensors saved = buffers_of(module_);
-  const auto buffers = counterparts(saved, model.buffers);
+  const SaveGate::Call whole(shared_->gate);
+  const NamedTensors old = params_of(module_), frozen = frozen_params_of(module_),
+                     saved = distinct(buffers_of(module_));
+  const std::vector<at::Tensor> fresh = counterparts(old, model.params, "parameter");
+  // With other buffers or frozen parameters a job can still step, and only not be saved.
+  std::vector<at::Tensor> buffers, kept;
+  std::string mismatch;
+  try {
+    if (!saved.tensors.empty()) buffers = own_buffers(saved, model.buffers);
+    kept = own_frozen(frozen, distinct(model.params, fresh));
+  } catch (const Error& error) {
+    mismatch = error.what();
+  }
   const bool as_loaded = shared_->as_loaded;
   bind(fresh);
-  if (buffers && !buffers->empty() && as_loaded && steps() > 0 &&
-      std::ranges::equal(old, fresh, &at::Tensor::equal)) {
+  if (!buffers.empty() && as_loaded && steps() > 0 &&
+      std::ranges::equal(old.tensors, fresh, &at::Tensor::equal)) {
     // The application has copied the parameters in to resume, and the buffers belong with them.
-    with_plain_errors([&] { copy_values(saved.tensors, *buffers); });
+    with_plain_errors([&] { copy_values(saved.tensors, buffers); });
   }
-  if (!is_job()) return keep_buffers(module_, model.buffers);
-  if (!buffers) return;
-  replace_in_model(module_, saved.tensors, *buffers);
-  shared_->lacks_buffers = false;
+  shared_->script = model.script;
+  shared_->buffers = model.buffers;
+  if (!is_job()) {
+    keep_names(module_, model.params);
+    return keep_buffers(module_, model.buffers);
+  }
+  shared_->mixed = mismatch;
+  if (!mismatch.empty()) return;
+  replace_in_model(module_, saved.tensors, buffers);
+  replace_in_model(module_, frozen.tensors, kept);
 }
 
 void Optimizer::restore_model(const detail::ModelTensors& model) const {
-  const NamedTensors params{Engine(module_).param_names(), this->params()}, buffers = buffers_of(module_);
-  const auto own_params = counterparts(params, model.params),
-             own_buffers = counterparts(buffers, model.buffers);
-  const std::string differ = " differ from the artifact's in number, shape or dtype";
-  if (!own_params) throw Error("cannot resume: the model's parameters" + differ);
-  // Before its first step, an optimizer has met no model whose buffers it could hold.
-  if (!own_buffers && !(buffers.tensors.empty() && steps() == 0)) {
-    throw Error(c10::str("cannot resume: the model's ", model.buffers.tensors.size(), " buffers", differ,
-                         "; it holds ", buffers.tensors.size()));
-  }
-  with_plain_errors([&] {
-    copy_values(params.tensors, *own_params);
-    if (own_buffers) copy_values(buffers.tensors, *own_buffers);
-  });
+  const NamedTensors params = params_of(module_), frozen = frozen_params_of(module_),
+                     buffers = distinct(buffers_of(module_));
+  const auto restore = [&] {
+    const std::vector<at::Tensor> stepped = counterparts(params, model.params, "parameter"),
+                                  kept = own_frozen(frozen, distinct(model.params, stepped));
+    // Before its first step, an optimizer has met no model whose buffers it could hold.
+    if (!buffers.tensors.empty() || steps() > 0)
+      copy_values(buffers.tensors, own_buffers(buffers, model.buffers));
+    copy_values(params.tensors, stepped);
+    copy_values(frozen.tensors, kept);
+  };
+  with_plain_errors(restore, "cannot resume: ");
 }
+
+void Optimizer::resume(const std::vector<at::Tensor>& params) {
+  const detail::ModelTensors tensors{{{}, params}, {}};
+  restore_model(tensors);
+  bind_model(tensors);
+}
+
+// `self.average = 0.9 * self.average + ...` leaves the tensor that was bound behind.
+void Optimizer::follow_buffers() const {
+  if (!shared_->script) return;
+  const NamedTensors now = detail::named(shared_->script->named_buffers());
+  if (!is_job()) return keep_buffers(module_, now);
+  if (now.names != shared_->buffers.names) throw Error("the bound model has gained or lost a buffer");
+  replace_in_model(module_, std::exchange(shared_->buffers, now).tensors, now.tensors);
+}
+
+bool Optimizer::is_bound() const { return shared_->bound; }
 
 std::vector<at::Tensor> Optimizer::params() const { return call("params").toTensorVector(); }
 
@@ -187,27 +239,49 @@ std::optional<double> Optimizer::grad_norm() const {
 
 void Optimizer::report(double metric) { call("report", {metric}); }
 
-bool Optimizer::step() {
-  const std::vector<at::Tensor> grads = grads_of(params());
-  if (std::ranges::none_of(grads, &at::Tensor::defined) && !shared_->warned_of_no_gradients.exchange(true)) {
-    TORCH_WARN(
-        "scriptoptim: no parameter has a gradient, so step() changes none; call bind(model) and backward() "
+std::vector<at::Tensor> Optimizer::own_grads() const {
+  std::vector<at::Tensor> grads = params();
+  for (at::Tensor& entry : grads) entry = at::Tensor(entry.grad());
+  if (!is_bound() && std::ranges::none_of(grads, &at::Tensor::defined)) {
+    throw Error(
+        "no parameter has a gradient, and they are still the file's own copy; call bind(model) or "
+        "resume(model) "
         "first");
   }
-  return step(grads);
+  shared_->bound = true;
+  return grads;
 }
+
+bool Optimizer::step() { return step(own_grads()); }
 
 bool Optimizer::step(const std::vector<at::Tensor>& grads) {
   return call("step", {optional_tensors(grads)}).toBool();
 }
 
 double Optimizer::step_closure(const std::function<at::Tensor()>& closure) {
-  return step_by_evaluations(*this, [&] {
+  return step_evaluating([&] {
     const at::AutoGradMode with_grad(true);
     const at::Tensor loss = closure();
     const double value = with_plain_errors([&] { return loss.item<double>(); }, "the closure gave no loss: ");
-    return std::pair(value, grads_of(params()));
+    return Evaluation(value, own_grads());
   });
+}
+
+double Optimizer::step_evaluating(const std::function<Evaluation()>& evaluate) {
+  const Evaluation first = evaluate();
+  const Engine engine(module_);
+  if (!engine.searches()) {
+    step(first.second);
+    return first.first;
+  }
+  const SaveGate::Call whole(shared_->gate);
+  const torch::jit::Method search = engine.module().get_method("_search");
+  const auto again = [&](const Evaluation& at, bool is_first) {
+    return with_plain_errors(
+        [&] { return search({at.first, optional_tensors(at.second), is_first}).toBool(); });
+  };
+  for (bool more = again(first, true); more;) more = again(evaluate(), false);
+  return first.first;
 }
 
 void Optimizer::zero_grad() {
@@ -232,15 +306,15 @@ c10::IValue Optimizer::call(const std::string& method, std::vector<c10::IValue> 
   const auto found = module_.find_method(method);
   if (!found)
     throw Error("the artifact has no method '" + method + "'" + (is_job() ? "" : ", and holds no model"));
+  const SaveGate::Call call(shared_->gate);
   return with_plain_errors([&] { return (*found)(std::move(arguments)); });
 }
 
 void Optimizer::save(const std::string& path) const {
-  if (shared_->lacks_buffers) {
-    throw Error("cannot save " + path +
-                ": the job's model has buffers, which were not bound with its parameters; "
-                "bind() a model that has the same buffers");
-  }
+  const SaveGate::Save alone(shared_->gate);
+  if (!shared_->mixed.empty())
+    throw Error("cannot save " + path + ": " + shared_->mixed + "; bind() a model that is like the job's");
+  with_plain_errors([&] { follow_buffers(); }, "cannot save " + path + ": ");
   with_plain_errors([&] { write_archive(module_, path); });
 }
 

@@ -11,6 +11,7 @@
 #include <optional>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -71,6 +72,8 @@ struct NamedTensors {
 struct ModelTensors {
   NamedTensors params;
   NamedTensors buffers;
+  // The model, if it is of the kind that can put a new tensor in a buffer's place.
+  std::optional<torch::jit::Module> script = std::nullopt;
 };
 
 // `items` is what named_parameters() or named_buffers() gives, for either kind of module.
@@ -91,7 +94,9 @@ NamedTensors named(const Items& items) {
 
 template <typename Model>
 ModelTensors tensors_of(const Model& model) {
-  if constexpr (requires { model.named_parameters(), model.named_buffers(); }) {
+  if constexpr (std::derived_from<Model, torch::jit::Module>) {
+    return {named(model.named_parameters()), named(model.named_buffers()), model};
+  } else if constexpr (requires { model.named_parameters(), model.named_buffers(); }) {
     return {named(model.named_parameters()), named(model.named_buffers())};
   } else {
     ModelTensors all;
@@ -103,7 +108,7 @@ ModelTensors tensors_of(const Model& model) {
 }  // namespace detail
 
 // An optimizer or a job. Copies refer to the same one, as copies of a torch::jit::Module do.
-// Threads may step it at once, but none while another saves it.
+// Threads may step it and save it at once.
 class Optimizer {
  public:
   // An artifact is code: load only what comes from a source that you trust.
@@ -135,8 +140,9 @@ class Optimizer {
   // Steps these tensors from now on. They match the saved ones in order, shape and dtype.
   void bind(const std::vector<at::Tensor>& params);
 
-  // The same, for a torch::nn::Module or a torch::jit::Module: by name if both sides have the same names, and
-  // else by order. save() then writes the model's buffers too.
+  // The same, for a torch::nn::Module or a torch::jit::Module: by name if it has all the saved names, and
+  // else by order, unless a name speaks against that. The optimizer may cover a part of the model. save()
+  // then writes the model's buffers too.
   template <typename Model, typename = decltype(std::declval<const Model&>().parameters())>
   void bind(const Model& model) {
     bind_model(detail::tensors_of(model));
@@ -150,13 +156,16 @@ class Optimizer {
     bind_model(tensors);
   }
 
+  // Copies the saved parameters into these tensors, in order, and binds them.
+  void resume(const std::vector<at::Tensor>& params);
+
   std::vector<at::Tensor> params() const;
   // The weights to evaluate and to deploy: params(), unless the rule keeps an average, as ScheduleFreeAdamW.
   std::vector<at::Tensor> eval_params() const;
   // Puts eval_params() into the parameters, or puts back the weights that training goes on from.
   void use_average(bool on);
 
-  // One step on the parameters' .grad(), with a warning if none has one. False if skip_nonfinite skipped it.
+  // One step on the parameters' .grad(). False if skip_nonfinite skipped it.
   bool step();
   // One step on `grads`, one for each parameter. An undefined tensor leaves its parameter out.
   bool step(const std::vector<at::Tensor>& grads);
@@ -193,6 +202,15 @@ class Optimizer {
   torch::jit::Module& module() { return module_; }
   const torch::jit::Module& module() const { return module_; }
 
+ protected:
+  // A loss, and its gradient for each parameter.
+  using Evaluation = std::pair<double, std::vector<at::Tensor>>;
+
+  // One step, for which `evaluate` is called as often as the rule asks. Returns the first loss.
+  double step_evaluating(const std::function<Evaluation()>& evaluate);
+  // Whether the application has been seen to hold the parameters. Those of a loaded file are a private copy.
+  bool is_bound() const;
+
  private:
   struct Shared;
 
@@ -201,6 +219,8 @@ class Optimizer {
 
   void bind_model(const detail::ModelTensors& model);
   void restore_model(const detail::ModelTensors& model) const;
+  void follow_buffers() const;
+  std::vector<at::Tensor> own_grads() const;
 
   torch::jit::Module module_;
   std::shared_ptr<Shared> shared_;

@@ -1,13 +1,14 @@
 // Usage: drive native|portable, in a folder with opt.pt and model.pt. Prints each error, and writes
 // opt_out.pt and model_out.pt for test_embedding.py to check.
 // Or: drive HOW STEPS, which joins the model to the optimizer in one of the ways in train(), and writes the
-// same.
+// same. Or: drive threads.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <scriptoptim/optimizer.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <iostream>
+#include <thread>
 
 template <typename Action>
 void print_error(const Action& action) {
@@ -30,6 +31,7 @@ void train(const std::string& how, int steps) {
   if (how == "bind" || how == "copy") optimizer.bind(model);
   if (how == "tensors") optimizer.bind(params);
   if (how == "resume") optimizer.resume(model);
+  if (how == "in order") optimizer.resume(params);
   for (int step = 0; step < steps; ++step) {
     optimizer.zero_grad();
     model.forward({at::arange(12.0).view({3, 4}).sin()}).toTensor().exp().sum().backward();
@@ -39,7 +41,26 @@ void train(const std::string& how, int steps) {
   optimizer.save("opt_out.pt");
 }
 
+// Two threads step while this one saves.
+void save_while_stepping() {
+  scriptoptim::Optimizer optimizer("opt.pt", {.kernel = scriptoptim::Kernel::Portable});
+  std::vector<at::Tensor> grads;
+  for (const at::Tensor& param : optimizer.params()) grads.push_back(at::ones(param.sizes()));
+  const auto step = [&](std::stop_token stop) {
+    while (!stop.stop_requested()) optimizer.step(grads);
+  };
+  const std::jthread one(step), other(step);
+  for (int64_t file = 0; file < 5; ++file) {
+    for (const int64_t before = optimizer.steps(); optimizer.steps() < before + 3;) std::this_thread::yield();
+    optimizer.save("saved" + std::to_string(file) + ".pt");
+  }
+}
+
 int main(int argc, char** argv) {
+  if (argc == 2 && std::string(argv[1]) == "threads") {
+    print_error(save_while_stepping);
+    return 0;
+  }
   if (argc == 3) {
     print_error([&] { train(argv[1], std::stoi(argv[2])); });
     return 0;

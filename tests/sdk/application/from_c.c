@@ -58,6 +58,7 @@ static void scheduled_and_resumed(void) {
 
   matrix.data = vector.data = later;
   ok(scriptoptim_load("half.pt", SCRIPTOPTIM_KERNEL_NATIVE, &optimizer));
+  fails("unbound", scriptoptim_step(optimizer, grads, 2, NULL));
   ok(scriptoptim_resume(optimizer, params, 2));
   int applied, skipped;
   double norm, decay;
