@@ -11,6 +11,8 @@ from scriptoptim.distributed._client.message import DTYPES, check_sendable
 Packed = tuple[list[Tensor], list[int], list[int]]
 
 _SMALL_BYTES = 64 * 2**10
+# Just under the largest block that glibc adapts to.
+_ADAPTIVE_BYTES = 31 * 2**20
 
 
 class Packing:
@@ -24,6 +26,10 @@ class Packing:
             (like.shape, like.dtype) if like.numel() * like.element_size() <= _SMALL_BYTES else None
             for like in self._outlines
         ]
+        # glibc keeps at hand twice the largest block that it has seen freed. Unless it has seen one of a whole
+        # pull's size, it gives each pull's memory back, and the page faults double the time of the next.
+        total = sum(like.nbytes for like in self._outlines)
+        torch.empty(min(total, _ADAPTIVE_BYTES), dtype=torch.uint8, device="cpu")
 
     def __len__(self) -> int:
         return len(self._outlines)
