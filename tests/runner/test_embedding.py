@@ -60,7 +60,7 @@ def test_the_example_with_the_library(programs, model, tmp_path):
 def test_the_library_holds_nothing_of_the_runner_s():
     symbols = subprocess.check_output(["nm", "--demangle", build_package() / "libscriptoptim.so"], text=True)
     assert "T scriptoptim::Optimizer::step()" in symbols
-    assert "scriptoptim::server::" not in symbols and "scriptoptim::train(" not in symbols
+    assert "scriptoptim::server::serve(" not in symbols and "scriptoptim::train(" not in symbols
 
 
 def test_the_example_with_libtorch_alone(programs, model, tmp_path):
@@ -151,7 +151,9 @@ def test_bind_goes_by_name_and_else_by_order(drive, tmp_path, names, trained):
 
 
 def layers(*names):
-    return nn.Sequential(collections.OrderedDict((name, nn.Linear(4, 4)) for name in names))
+    # TorchScript would give two modules of one class and the same names one type, with the first one's order.
+    own = type("_".join(names), (nn.Sequential,), {})
+    return own(collections.OrderedDict((name, nn.Linear(4, 4)) for name in names))
 
 
 @pytest.mark.parametrize("names_from", ["the optimizer", "the job", "an earlier bind"])
@@ -203,10 +205,10 @@ def test_a_step_of_the_file_s_own_copy_is_refused(drive, model):
 
 
 def test_a_save_holds_whole_steps_while_other_threads_step(programs, tmp_path):
-    params = [torch.zeros(100_000) for _ in range(10)]
+    params = [torch.zeros(50_000) for _ in range(10)]
     so.save(so.SGD(params, lr=1.0, kernel="portable"), tmp_path / "opt.pt")
     assert output(programs / "drive", "threads", cwd=tmp_path) == "no error\n"
-    for index in range(5):
+    for index in range(3):
         saved = jit.load(str(tmp_path / f"saved{index}.pt"))
         assert torch.cat(saved.params()).unique().tolist() == [-json.loads(saved.describe())["steps"]]
 

@@ -4,11 +4,10 @@ import hashlib
 import json
 from typing import NamedTuple
 
+from scriptoptim._optim.settings import ASSIGNABLE, DECLARED
 from scriptoptim.distributed._client.connection import Connection, attempt, call_all, succeeded
 from scriptoptim.distributed._client.message import Request
 
-# These hold for all parameters together. Rules, options and schedules may differ, as in `combine`.
-_SHARED = ("max_grad_norm", "skip_nonfinite")
 _WAY_ON = "connect once with regroup=True to go on with them as they are"
 
 
@@ -39,12 +38,14 @@ def _check_settings(connections: list[Connection]) -> None:
                 f"the server at {connection.address} runs {own['rule']}, which takes sums over all "
                 "parameters, so it cannot be one of several: serve the whole model from one"
             )
-        for name in _SHARED:
-            if own[name] != descriptions[0][name]:
+        # These hold for all parts. Rules, options and schedules may differ, as in `combine`.
+        for name in ASSIGNABLE:
+            first, other = (each.get(name, DECLARED[name].default) for each in (descriptions[0], own))
+            if first != other:
                 raise ValueError(
-                    f"the server at {connections[0].address} has {name}={descriptions[0][name]}, but the one "
-                    f"at {connection.address} has {name}={own[name]}; it holds for all parameters, so save "
-                    "every part with the same"
+                    f"the server at {connections[0].address} has {name}={first}, but the one at "
+                    f"{connection.address} has {name}={other}; it holds for all parameters, so save every "
+                    "part with the same"
                 )
 
 

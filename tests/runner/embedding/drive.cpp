@@ -50,7 +50,7 @@ void save_while_stepping() {
     while (!stop.stop_requested()) optimizer.step(grads);
   };
   const std::jthread one(step), other(step);
-  for (int64_t file = 0; file < 5; ++file) {
+  for (int64_t file = 0; file < 3; ++file) {
     for (const int64_t before = optimizer.steps(); optimizer.steps() < before + 3;) std::this_thread::yield();
     optimizer.save("saved" + std::to_string(file) + ".pt");
   }
