@@ -82,9 +82,10 @@ def forward(connection: Connection, args: tuple[Any, ...], kwargs: dict[str, Any
         return connection.call(name, context, number, *rest)
 
     if places:
-        params = _Parameters.apply(ask, torch.empty(0, device="cpu", requires_grad=True))
+        leaf = torch.empty(0, device="cpu", requires_grad=True)
+        params = _Parameters.apply(ask, leaf)  # type: ignore[no-untyped-call]
         inputs = [tensor for tensor in request.tensors if tensor.requires_grad]
-        outputs = _Model.apply(ask, [leaves[place] for place in places], params, *inputs)
+        outputs = _Model.apply(ask, [leaves[place] for place in places], params, *inputs)  # type: ignore[no-untyped-call]
         for place, output in zip(places, outputs, strict=True):
             leaves[place] = output
     return tree_unflatten(leaves, structure)

@@ -26,8 +26,8 @@ class Packing:
             (like.shape, like.dtype) if like.numel() * like.element_size() <= _SMALL_BYTES else None
             for like in self._outlines
         ]
-        # glibc keeps at hand twice the largest block that it has seen freed. Unless it has seen one of a whole
-        # pull's size, it gives each pull's memory back, and the page faults double the time of the next.
+        # glibc keeps at hand twice the largest block that it has seen freed. Unless it has seen one of a
+        # whole pull's size, it gives each pull's memory back, and page faults double the time of the next.
         total = sum(like.nbytes for like in self._outlines)
         torch.empty(min(total, _ADAPTIVE_BYTES), dtype=torch.uint8, device="cpu")
 
