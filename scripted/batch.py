@@ -62,6 +62,17 @@ class Traits(NamedTuple):
     required: list[str]
     # Whether it picks a tensor by its place in the batch, as a rule does that expects only one.
     picks_tensors: bool
+    # The rest is what `own/examine.py` finds out about a user's rule.
+    # Whether `init` may return the parameter itself, as `param.float()` does, or one tensor twice.
+    copies_first_state: bool
+    # Whether some state has no rows to gather, so that a sparse gradient must be made dense.
+    needs_all_rows: bool
+    # Whether `init` takes a norm or a length, say, which would differ for a shard.
+    starts_from_whole: bool
+    # The options that `init` tests for more than being zero or None.
+    thresholds: list[str]
+    # Every entry that `init` may make, for any shape and options.
+    entries: list[str]
 
 
 def is_elementwise(traits: Traits) -> bool:

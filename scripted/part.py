@@ -206,9 +206,13 @@ def optional(part: Part) -> OptionalStages:
 class RuleGraph(nn.Module):
     """Holds a rule by its own type and not by the interface, so that its graph can be inlined."""
 
+    defaults: dict[str, float]
+
     def __init__(self, rule: Rule) -> None:
         super().__init__()
         self.concrete_rule = rule
+        # Those of a user's rule, which the generator tries `init` with.
+        self.defaults = dict(getattr(rule, "_defaults", {}))
 
     @export
     def _init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:

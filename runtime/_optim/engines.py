@@ -63,6 +63,11 @@ def traits_of(rule: type, name: str) -> Traits:
         cancelling=list(getattr(rule, "_cancelling", ())),
         picks_tensors=picks_tensors(update_graph(module)),
         required=required_state(module),
+        copies_first_state=False,
+        needs_all_rows=False,
+        starts_from_whole=False,
+        thresholds=[],
+        entries=[],
     )
 
 

@@ -78,7 +78,7 @@ def check(split: Split, mirror: Mirror) -> None:
     traits, settings, wrapper = mirror.template.traits, mirror.settings(), split.wrapper
     if traits.sums_over_all and split.is_partial:
         raise ValueError(f"{traits.name} sums over all parameters, but {wrapper} gives it only some of them")
-    if traits.reach != "element" and split.flattens:
+    if (traits.reach != "element" or traits.starts_from_whole) and split.flattens:
         raise ValueError(f"{traits.name} needs whole tensors, but {wrapper} joins them into flat pieces")
     if traits.reach == "batch":
         raise ValueError(f"{traits.name} reads across tensors, but {wrapper} gives it only some of them")

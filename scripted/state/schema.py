@@ -53,7 +53,7 @@ def first_state(store: Store, rule: Rule, param: Tensor, options: dict[str, floa
     state = rule.init(as_real(weights), options).copy()
     doubles = param.dtype == torch.float64 or param.dtype == torch.complex128
     for key, value in state.items():
-        if not is_elementwise(store.traits):
+        if store.traits.copies_first_state or not is_elementwise(store.traits):
             # What `init` builds from constants alone is built once and returned every time.
             value = value.clone()
         if value.dtype == torch.float32 and doubles and is_elementwise(store.traits):
@@ -122,6 +122,7 @@ class Schemas:
             # Tells apart zero, either sign, and the NaN that stands for None.
             kind = [param.dim()] + [2 * int(value >= 0.0) + int(value <= 0.0) for value in options.values()]
             key = f"{param.device} {param.dtype} {kind}"
+            key += str([options[name] for name in store.traits.thresholds])
         else:  # Shapes may follow from anything, such as a rank among the options.
             key = f"{param.device} {param.dtype} {list(param.size())} {list(options.values())}"
         key += f" {state_bits(options)}"

@@ -99,7 +99,9 @@ class Store:
             for name, value in values.items():
                 old = options.get(name)
                 options[name] = value
-                if old is None or (old != value and name in self.storage_options):
+                if old is None or (
+                    old != value and (name in self.storage_options or name in self.traits.thresholds)
+                ):
                     crossed = True
                 elif not old * value > 0.0:
                     crossed = (

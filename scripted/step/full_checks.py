@@ -16,7 +16,8 @@ from scriptoptim.scripted.tensors import widened
 def _as_stepped(store: Store, index: int, sparse: Tensor, for_norm: bool) -> Tensor:
     """Fills in what else the rule touches, and sums repeated indices where a norm needs it."""
     in_parts_of_rows = sparse.sparse_dim() != 1 and not is_elementwise(store.traits)
-    if in_parts_of_rows or store.options[store.groups[index]].get("momentum", 0.0) != 0.0:
+    has_momentum = store.options[store.groups[index]].get("momentum", 0.0) != 0.0
+    if in_parts_of_rows or has_momentum or store.traits.needs_all_rows:
         return widened(sparse.detach()).to_dense()
     return widened(sparse.detach()).coalesce() if for_norm else sparse
 

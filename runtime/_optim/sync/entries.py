@@ -51,6 +51,7 @@ class Translator:
         # The keys that hold live views of the table of scalars, and those of the engine's tensors.
         self.counts = traits.scalar_names if entries.shows_scalars_as == "tensors" else []
         self.keys = {"master_param", *entries.keys}
+        self.keys.update(key for name in traits.entries for key in coded.keys_for(name))
         self._tried: set[tuple[bool, ...]] = set()
 
     def showing_steps(self) -> "Translator":

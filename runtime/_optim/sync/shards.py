@@ -30,7 +30,7 @@ from scriptoptim.scripted.state.streams import expanded, stream_of
 def check(traits: Traits, params: list[Tensor], first: int) -> None:
     for index, param in enumerate(params, first):
         if isinstance(param, DTensor):
-            if not is_elementwise(traits):
+            if not is_elementwise(traits) or traits.starts_from_whole:
                 raise ValueError(
                     f"{traits.name} needs whole tensors, but parameter {index} is a DTensor: only rules that "
                     "work element by element, such as AdamW, can step a shard"
