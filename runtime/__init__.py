@@ -30,7 +30,7 @@ from scriptoptim._optim import (
 )
 from scriptoptim._optim import BUILT_IN as _BUILT_IN
 from scriptoptim._optim.combined import combine
-from scriptoptim._optim.own.decorator import rule
+from scriptoptim._optim.own.decorator import Rule, rule
 from scriptoptim.scripted.batch import Batch
 
 __all__ = [
@@ -56,6 +56,7 @@ __all__ = [
     "RMSprop",
     "RowWiseAdagrad",
     "Rprop",
+    "Rule",
     "ScheduleFreeAdamW",
     "SparseAdam",
     "StableAdamW",

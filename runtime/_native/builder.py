@@ -43,10 +43,6 @@ def cells_of(source: Cell | Choice) -> list[Cell]:
     return [source] if isinstance(source, Cell) else cells_of(source.if_true) + cells_of(source.if_false)
 
 
-class WritesGradient(NoKernel):
-    pass
-
-
 class Builder:
     def __init__(self, rank: int) -> None:
         # A parameter with no dimensions has an axis all the same, so that its element is no mere number.
@@ -63,8 +59,8 @@ class Builder:
         self.declare(PARAM, self.all_axes)
         self.declare(GRAD, self.all_axes)
 
-    def refusal(self, reason: str, kind: type[NoKernel] = NoKernel) -> NoKernel:
-        return kind(reason + place_of(self.source))
+    def refusal(self, reason: str) -> NoKernel:
+        return NoKernel(reason + place_of(self.source))
 
     # Nodes.
 
@@ -141,7 +137,7 @@ class Builder:
             self.merge(target.condition, if_true)
             return
         if target == GRAD:
-            raise self.refusal("it writes batch.grads in place", WritesGradient)
+            raise self.refusal("it writes batch.grads in place")
         if target in self.loads:
             axes = self.loads[target].axes
             if not value.axes <= axes:

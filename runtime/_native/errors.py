@@ -7,7 +7,3 @@ class BuildError(RuntimeError):
 
 class NoKernel(BuildError):
     """Nothing is broken: the generator does not cover this rule, or the kernel this device."""
-
-
-class InvalidRule(ValueError):
-    """The rule is wrong on every kernel."""

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 
-from scriptoptim._native.graphs import FOREACH, all_nodes, constant_of
+from scriptoptim._native.graphs import FOREACH, all_nodes, constant_of, schema_of
 from scriptoptim._native.loops import with_counted_loops
 
 
@@ -69,7 +69,7 @@ class _Flow:
                 sources = [end for end in ends if end.node().kind() != _UNSET]
             elif node.kind() == "prim::Loop":
                 sources = [node.inputsAt(2 + i)]
-            elif (schema := _schema(node)) is None:  # It builds a container, or takes one apart.
+            elif (schema := schema_of(node)) is None:  # It builds a container, or takes one apart.
                 sources = [] if node.kind() == "prim::ListConstruct" else list(node.inputs())
             else:
                 returns = schema.returns[i : i + 1]
@@ -129,6 +129,8 @@ class _Flow:
                 if not (first or kinds[1] is _Kind.INDEX):
                     raise _Crosses
                 return _Kind.FIXED if first else _Kind.OWN
+            case "aten::_set_item", [_Kind.EACH, _Kind.INDEX, _Kind.OWN] if self.is_own(inputs[2]):
+                return _Kind.FIXED
             case "aten::__derive_index", [_Kind.INDEX, *_]:
                 return _Kind.INDEX
             case "aten::__range_length", _ if widest is _Kind.COUNT:
@@ -144,6 +146,9 @@ class _Flow:
         if widest > _Kind.OWN or _Kind.COUNT in kinds or _Kind.INDEX in kinds:
             raise _Crosses
         return widest
+
+    def is_own(self, value: torch.Value) -> bool:
+        return self.outside is not None and value.unique() not in self.outside
 
     def counts_some(self, value: torch.Value) -> bool:
         return value.node().kind() == "aten::len" and value.node().input().unique() in self.filtered
@@ -168,12 +173,8 @@ def _always_holds(condition: torch.Value) -> bool:
     return node.kind() == _UNSET or constant_of(condition) is True
 
 
-def _schema(node: torch.Node) -> torch.FunctionSchema | None:
-    return torch._C.parse_schema(node.schema()) if "::" in node.schema() else None
-
-
 def _written(node: torch.Node) -> list[torch.Value]:
-    if (schema := _schema(node)) is None:
+    if (schema := schema_of(node)) is None:
         return [node.inputsAt(0)] if node.kind() == "prim::SetAttr" else []
     pairs = zip(node.inputs(), schema.arguments, strict=False)
     return [value for value, argument in pairs if argument.alias_info and argument.alias_info.is_write]

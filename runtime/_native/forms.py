@@ -1,6 +1,5 @@
 """A rule's programs: one for all parameters or, if it looks at shapes, one for each number of dimensions."""
 
-import itertools
 from collections import ChainMap
 from dataclasses import dataclass, field, replace
 
@@ -9,8 +8,9 @@ import torch
 from scriptoptim._native import shapes
 from scriptoptim._native.errors import NoKernel
 from scriptoptim._native.flow import crosses_tensors
-from scriptoptim._native.graphs import all_nodes, inlined, update_graph
+from scriptoptim._native.graphs import update_graph
 from scriptoptim._native.passes import prune, share
+from scriptoptim._native.probes import first_states
 from scriptoptim._native.program import GATHERS, REDUCTIONS, Program, Stream
 from scriptoptim._native.translate import StateShapes, translate
 from scriptoptim.scripted import jit
@@ -52,32 +52,15 @@ class Forms:
 
 
 def _probe(engine: jit.ScriptModule) -> dict[int, list[StateShapes]]:
-    """Tries `init` with every option on, with every option off, and with each unlike the others."""
-    constants = (node for node in all_nodes(inlined(engine, "_init")) if node.kind() == "prim::Constant")
-    names = [name for node in constants if isinstance(name := node.output().toIValue(), str)]
-    trials = [dict.fromkeys(names, value) for value in (1.0, 0.0)]
-    trials += [{**trial, name: 1.0 - trial[name]} for trial in trials for name in names]
     found: dict[int, list[StateShapes]] = {}
-    with torch.random.fork_rng(devices=[]), jit.optimized_execution(False):
-        for rank, options in itertools.product(RANKS, trials):
-            param = torch.ones(shapes.PROBE[:rank], dtype=torch.float32, device="cpu")
-            try:
-                state = engine._init(param, options)
-            except (RuntimeError, IndexError, jit.Error):  # The rule is for other shapes or options.
-                continue
-            found.setdefault(rank, []).append(
-                {
-                    key: shapes.from_probe(tensor.shape, rank) if tensor.dtype == torch.float32 else None
-                    for key, tensor in state.items()
-                }
-            )
+    for rank, state in first_states(engine):
+        found.setdefault(rank, []).append(
+            {
+                key: shapes.from_probe(tensor.shape, rank) if tensor.dtype == torch.float32 else None
+                for key, tensor in state.items()
+            }
+        )
     return found
-
-
-def required_state(engine: jit.ScriptModule) -> list[str]:
-    """The entries that `init` makes for every parameter and all options that it takes."""
-    states = [state for found in _probe(engine).values() for state in found]
-    return [key for key in states[0] if all(key in state for state in states)] if states else []
 
 
 def _kinds(rank: int, state: StateShapes) -> dict[str, str]:

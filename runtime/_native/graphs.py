@@ -31,6 +31,11 @@ def all_nodes(block: torch.Graph | torch.Block) -> Iterator[torch.Node]:
             yield from all_nodes(inner)
 
 
+def schema_of(node: torch.Node) -> torch.FunctionSchema | None:
+    """None for what is no operator, such as a branch or the making of a list."""
+    return torch._C.parse_schema(node.schema()) if "::" in node.schema() else None
+
+
 def constant_of(value: torch.Value) -> Any:
     """None also if it is no constant."""
     return value.toIValue() if value.node().kind() == "prim::Constant" else None

@@ -30,8 +30,9 @@ ON_NUMBERS = {
     "aten::isinf": "fabs(double({0})) == infinity()",
     "aten::isfinite": "fabs(double({0})) < infinity()",
     **dict.fromkeys(("prim::abs", "aten::fabs"), "fabs(double({0}))"),
-    "prim::min": "{1} < {0} ? {1} : {0}",
-    "prim::max": "{0} < {1} ? {1} : {0}",
+    # Beside a NaN these give their second argument, as in TorchScript.
+    "prim::min": "{0} < {1} ? {0} : {1}",
+    "prim::max": "{0} > {1} ? {0} : {1}",
     "aten::eq": "{0} == {1}",
     "aten::ne": "{0} != {1}",
     "aten::lt": "{0} < {1}",

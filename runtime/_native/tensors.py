@@ -147,6 +147,8 @@ class Tensors(Builder):
                 return "device"
             case "is_complex" | "is_sparse":
                 return self.constant(False)
+            case "is_same_size" if given["other"].shape == tensor.shape:
+                return self.constant(True)
             case "dim":
                 self.needs_rank = True
                 return self.constant(len(tensor.shape))

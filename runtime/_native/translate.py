@@ -11,18 +11,7 @@ from typing import Any
 import torch
 
 from scriptoptim._native import operators, running, shapes
-from scriptoptim._native.builder import (
-    GRAD,
-    NUMBERS,
-    PARAM,
-    SHARED,
-    Cell,
-    Choice,
-    WritesGradient,
-    cells_of,
-    flag,
-)
-from scriptoptim._native.errors import InvalidRule
+from scriptoptim._native.builder import GRAD, NUMBERS, PARAM, SHARED, Cell, Choice, cells_of, flag
 from scriptoptim._native.graphs import FOREACH
 from scriptoptim._native.loops import with_counted_loops
 from scriptoptim._native.program import Node, Program, Stream, Type
@@ -266,6 +255,9 @@ class _Translation(Tensors):
                 return self.constant(kind != "aten::eq")  # A batch is never empty.
             case "aten::__getitem__", [_Each(entry), _Named("index")]:
                 return entry
+            # `params[i] -= x` ends by putting the same tensor back.
+            case "aten::_set_item", [_Each(Value() as entry), _Named("index"), item] if item == entry:
+                return None
             case "aten::__getitem__", [_Each(Value(mask=False)), Node("constant", value=0)]:
                 return _Named("first")
             case "prim::dtype" | "prim::device" | "aten::dim", [_Named("first")]:
@@ -291,7 +283,8 @@ class _Translation(Tensors):
                 return self.over_batch(kind, entry)
             case _, [[Node(), *_] as items] if kind in _FOLDS:
                 type = NUMBERS[str(node.output().type())]
-                return functools.reduce(lambda *pair: self.on_numbers(_FOLDS[kind], type, list(pair)), items)
+                # The earlier number goes second, so that it stays beside a NaN.
+                return functools.reduce(lambda a, b: self.on_numbers(_FOLDS[kind], type, [b, a]), items)
         return NotImplemented
 
     def over_batch(self, kind: str, entry: Node) -> Node:
@@ -330,8 +323,6 @@ class _Translation(Tensors):
         self.for_each = True
         try:
             return _Each(self.call("linalg_vector_norm" if name == "norm" else name, given))
-        except WritesGradient as error:
-            raise InvalidRule(f"{error}; leave out the operator's trailing underscore") from None
         finally:
             self.for_each = False
 

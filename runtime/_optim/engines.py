@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import torch
 
 from scriptoptim._facts import Source, sources_of
-from scriptoptim._native.errors import InvalidRule
 from scriptoptim._native.flow import picks_tensors
-from scriptoptim._native.forms import required_state
 from scriptoptim._native.graphs import update_graph
-from scriptoptim._native.lost_writes import check_writes
+from scriptoptim._native.probes import required_state
 from scriptoptim._native.reach import reach_of
 from scriptoptim._optim import settings
+from scriptoptim._optim.own.compiling import compile_rule, is_users
+from scriptoptim._optim.own.examine import examined
 from scriptoptim._optim.spec import Spec
 from scriptoptim._optim.sync.entries import Translator
 from scriptoptim.scripted import jit
@@ -32,7 +32,7 @@ _script_once = functools.cache(jit.script)
 def _instance(cls: type | None) -> Any:
     if cls is None:
         return None
-    _script_once(cls)
+    (compile_rule if is_users(cls) else _script_once)(cls)
     return cls()
 
 
@@ -40,14 +40,10 @@ def _instance(cls: type | None) -> Any:
 def traits_of(rule: type, name: str) -> Traits:
     """What the rule declares as class attributes, and the reach of its graph."""
     module, matrices_only = jit.script(RuleGraph(_instance(rule))), getattr(rule, "_matrices_only", False)
-    try:
-        check_writes(rule, update_graph(module))
-        # Such a rule stacks tensors only to save calls, which its graph does not show.
-        reach = "tensor" if matrices_only else reach_of(module)
-    except InvalidRule as error:
-        raise ValueError(f"the rule {name} is not valid: {error}") from None
+    # Such a rule stacks tensors only to save calls, which its graph does not show.
+    reach = "tensor" if matrices_only else reach_of(module)
     scalars = {"step": 0.0, **getattr(rule, "scalars", {})}
-    return Traits(
+    traits = Traits(
         name=name,
         reach=reach,
         takes_dense=getattr(rule, "_dense", True),
@@ -69,6 +65,7 @@ def traits_of(rule: type, name: str) -> Traits:
         thresholds=[],
         entries=[],
     )
+    return examined(rule, module, traits) if is_users(rule) else traits
 
 
 class Template(NamedTuple):

@@ -41,6 +41,7 @@ REACHES = {
         ["torch._foreach_sub_(p, torch._foreach_sinh(g))"],  # No target has it.
         [LOOP, "    a.sub_(torch.where(b > 0.0, b, a).clamp(-1.0, 1.0))"],
         [LOOP, "    a.sub_(b.sinh())"],
+        ["for i in range(len(p)):", "    p[i] -= g[i]"],
         [LOOP, "    a.sub_(b.to(p[0].dtype))"],  # A batch has one dtype.
         [LOOP, "    if batch.step == 1.0:", "        continue", "    a[b > 0.0] = 0.0"],
     ],
@@ -53,6 +54,7 @@ REACHES = {
         ["for i in range(len(p)):", "    p[i].sub_(g[i] / batch.state['m'][i].max())"],
         ["norms = [b.norm() for b in g]", "torch._foreach_sub_(p, torch._foreach_div(g, norms))"],
         ["torch._foreach_sub_(p, torch._foreach_max(g))"],
+        ["for i in range(len(p)):", "    p[i] -= g[i].median()"],
         ["p[0].sub_(g[0] / g[0].norm())"],
         [
             *(LOOP, "    u = b.clone()", "    if b.dim() > 1:", "        u = b * 2.0"),
@@ -169,7 +171,9 @@ def test_the_dimensions_that_have_no_kernel_are_told(caplog):
 @pytest.mark.parametrize("test", ["options['lr'] > 0.0", "options['lr'] == options['other']"])
 def test_state_whose_shape_an_option_decides_is_not_packed(test):
     lines = ["for a, b, m in zip(p, g, batch.state['m']):", "    a.sub_(b * m)"]
-    assert reach(define(*lines, init=f'{{"m": param.abs() if {test} else param.norm()}}')) == "tensor"
+    assert (
+        reach(define(*lines, init=f'{{"m": param.abs() if {test} else param.norm()}}', other=0.5)) == "tensor"
+    )
 
 
 def test_rules_that_differ_in_a_tuple_do_not_share_a_kernel():

@@ -66,7 +66,7 @@ SCALARS = [
     *("math.floor(y)", "math.ceil(y)", "math.isnan(x)", "bool(x)", "not x > y", "int(y)", "batch.step"),
     *(f"x {sign} {other}" for sign in ("==", "!=", "<", "<=", ">", ">=") for other in ("x", "y")),
     *("int(y) // 3", "int(y) % 3", "int(y) / 3", "1 - -x", "x if y > 0 or x > 0 and y < 0 else y"),
-    *("(x + 0.375) % 0.1", "(int(y) * 2305843009213693 * 1001 - 1) % 7", "math.fabs(y)", "max(y, x, 0.5)"),
+    *("(x + 0.375) % 0.1", "(int(y) * 2305843009213693 * 101 - 1) % 7", "math.fabs(y)", "max(y, x, 0.5)"),
     *(
         "math.isinf(x * math.inf)",
         "math.isfinite(x)",

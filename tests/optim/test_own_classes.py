@@ -156,7 +156,32 @@ def test_two_options_of_one_name_are_refused():
         so.rule(betas=(0.9, 0.99), beta1=0.5)
 
 
-def test_a_misspelt_mark_gets_a_warning():
+def test_a_misspelt_mark_is_refused():
     kind = so.rule(lr=1.0, limit=None)(type("Typo", (Counting,), {"weights": ("sum", "lats")}))
-    with pytest.warns(UserWarning, match="marks 'lats', but its init makes no such state"):
-        kind([torch.zeros(1)], state_dtype="8bit", kernel="portable")
+    with pytest.raises(
+        ValueError, match="marks 'lats', but its init makes no such state; it makes last, sum"
+    ):
+        kind([torch.zeros(1)], kernel="portable")
+
+
+class Undecorated(so.Rule):
+    def init(self, param: torch.Tensor, options: dict[str, float]) -> dict[str, torch.Tensor]:
+        return {}
+
+    def update(self, batch: so.Batch, options: dict[str, float]) -> None:
+        torch._foreach_sub_(batch.params, batch.grads, alpha=options["lr"])
+
+
+def test_a_class_may_derive_from_rule_but_still_needs_the_decorator():
+    opt = so.rule(lr=1.0)(Undecorated)([param := torch.zeros(1)], 0.5, kernel="portable")
+    opt.step(grads=[torch.ones(1)])
+    assert (param.item(), isinstance(opt, so.Rule)) == (-0.5, True)
+    with pytest.raises(TypeError, match=r"Undecorated has no options: decorate it with @scriptoptim.rule"):
+        Undecorated([param])
+
+
+@pytest.mark.parametrize("member", [{"update": Undecorated.update}, {"sparse": True}])
+def test_a_subclass_that_changes_the_rule_needs_the_decorator_too(member):
+    with pytest.raises(TypeError, match=f"Changed overrides '{min(member)}' of the rule Limited"):
+        type("Changed", (Limited,), member)([torch.zeros(1)])
+    assert type("Longer", (Limited,), {"rates": None})([torch.zeros(1)], kernel="portable").size == 1

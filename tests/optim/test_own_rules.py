@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from notebook import define
+from notebook import define, live_then_loaded
 from reference import KERNELS, assert_close, assert_ran, assert_same, described, reloaded, source_of
 from runner_support import classifier, examples, python_loop, save_data, save_job, train, weights
 
@@ -151,17 +151,6 @@ def test_the_portable_kernel_packs_and_cuts_an_elementwise_loop():
         assert_close(param, -sum((grad * part).tanh() for part in (0.5, 0.75, 0.875)))
 
 
-def live_then_loaded(opt, grads, declined=0):
-    """Takes three steps, saves and loads, and takes three more."""
-    for _ in range(3):
-        opt.step(grads=grads)
-    module = reloaded(opt, opt.kernel)
-    for _ in range(3):
-        module.step(grads)
-        assert_ran(module, opt.kernel, grads, declined)
-    return module
-
-
 @so.rule(lr=1.0)
 class Measuring:
     scalars = {"square": 0.0}  # noqa: RUF012
@@ -219,7 +208,9 @@ def test_init_may_make_float32_state(kernel):
 @pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_a_load_and_the_next_step_do_not_run_init():
     params = [torch.zeros(3) for _ in range(5)]
-    opt = define("pass", init='{"m": torch.eye(param.numel())[0]}')(params, kernel="portable")
+    opt = define("torch._foreach_sub_(p, g)", init='{"m": torch.eye(param.numel())[0]}')(
+        params, kernel="portable"
+    )
 
     def calls_of_init(action):
         with torch.autograd.profiler.profile() as profile:
@@ -246,29 +237,6 @@ def test_a_redefined_rule_and_its_old_artifact_keep_their_own_mathematics():
     assert [module.params()[0].item() for module in modules] == [3, 3, -3]
     paths = [kernels.build_kernel(source_of(module)) for module in modules]
     assert paths[0] == paths[1] != paths[2]
-
-
-@pytest.mark.parametrize(
-    ("update", "init", "message"),
-    [
-        ("torch._foreach_mul_(g, 2.0)", None, "writes batch.grads in place"),
-        ("g[0].mul_(2.0)", None, "writes batch.grads in place"),
-        ('torch._foreach_mul_(p, options["rate"])', None, "it reads 'rate'"),
-        ('torch._foreach_add_(p, batch.state["v"])', None, "it reads 'v'"),
-        ('batch.scalars["count"] = 1.0', None, "sets the scalar 'count'"),
-        ('batch.state["m"] = torch._foreach_add(p, g)', None, "new tensors into the batch"),
-        ("torch._foreach_mul_([x for x in p], 2.0)", None, "list"),
-        ('options["lr"] = 0.0', None, "writes its options"),
-        ("pass", '{"m": param}', "'m' shares memory"),
-        ("pass", '{"step": torch.zeros_like(param)}', "that name is taken"),
-    ],
-)
-def test_a_faulty_rule_is_refused_before_any_step(update, init, message):
-    rule = define(update, **({"init": init} if init else {}))
-    param = torch.ones(3)
-    with pytest.raises(ValueError, match=f"the rule Own is not valid: .*{message}"):
-        rule([param], kernel="portable")
-    assert_same(param, torch.ones(3))
 
 
 def test_faulty_declarations():

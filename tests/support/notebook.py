@@ -1,9 +1,10 @@
-"""Rules from lines of text."""
+"""Rules from lines of text, and a way to step them."""
 
 import linecache
 import math
 
 import torch
+from reference import assert_ran, reloaded
 
 import scriptoptim as so
 from scriptoptim._native.operators import FUNCTIONS
@@ -25,6 +26,18 @@ def define(*update, init='{"m": torch.zeros_like(param)}', attributes=None, **de
     for key, value in (attributes or {}).items():
         setattr(scope["Own"], key, value)
     return so.rule(**{"lr": 1.0, **defaults})(scope["Own"])
+
+
+def live_then_loaded(opt, grads, declined=0):
+    """Takes three steps, saves and loads, and takes three more."""
+    for _ in range(3):
+        opt.step(grads=grads)
+        assert_ran(opt, opt.kernel, grads, declined)
+    module = reloaded(opt, opt.kernel)
+    for _ in range(3):
+        module.step(grads)
+        assert_ran(module, opt.kernel, grads, declined)
+    return module
 
 
 def all_functions():

@@ -4,15 +4,13 @@ import inspect
 import math
 from collections.abc import Callable
 from numbers import Real
-from typing import Any
-
-from torch.nn.parameter import is_lazy
+from typing import Any, ClassVar
 
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.engines import traits_of
 from scriptoptim._optim.options import HINTS, Codec
-from scriptoptim._optim.own.members import hidden_by_accident, scriptable
-from scriptoptim._optim.own.trial import check_marks, try_rule
+from scriptoptim._optim.own.members import hidden_by_accident, ignored_overrides, scriptable
+from scriptoptim._optim.own.trial import try_rule
 from scriptoptim._optim.spec import Spec
 from scriptoptim._optim.values import Group
 from scriptoptim.scripted.ranges import Range, bounded
@@ -33,7 +31,24 @@ def _codec_for(defaults: Group) -> Codec:
     return Codec(parts, nones, rounds_at_random=True)
 
 
-class _OwnOptimizer(Optimizer):
+class Rule(Optimizer):
+    """What `rule` makes of a class. mypy ignores a class's decorators: to tell it, derive from this."""
+
+    _signature: ClassVar[inspect.Signature]
+    _default_options: ClassVar[Group]
+
+    def __init__(self, params: Params, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(self, "_signature"):
+            raise TypeError(f"{type(self).__name__} has no options: decorate it with @scriptoptim.rule(...)")
+        if ignored := ignored_overrides(type(self), self._spec.rule):
+            raise TypeError(
+                f"{type(self).__name__} overrides '{min(ignored)}' of the rule {self._spec.name}, which "
+                "would go on using its own: decorate it with @scriptoptim.rule(...)"
+            )
+        common = {name: kwargs.pop(name) for name in Common.__annotations__ if name in kwargs}
+        options = self._signature.bind(*args, **kwargs).arguments
+        Optimizer.__init__(self, params, self._default_options | options, **common)
+
     def add_param_group(self, param_group: Group) -> None:
         # Here and not at each step, since a scheduler may pass through any value, such as a rate of 0.
         if isinstance(param_group, dict):
@@ -43,10 +58,7 @@ class _OwnOptimizer(Optimizer):
     def _check_group(self, group: Group) -> None:
         spec = self._spec
         traits, options = traits_of(spec.rule, spec.name), spec.codec.encode(group, self.defaults)
-        if group.get("state_dtype"):
-            check_marks(spec.rule(), traits, options)
-        for dims in {param.dim() for param in group["params"] if not is_lazy(param)}:
-            try_rule(spec.rule(), traits, options, dims)
+        try_rule(spec.rule, traits, options, group["params"])
 
 
 def _check_class(cls: type) -> None:
@@ -82,7 +94,7 @@ def _ranges_of(cls: type, codec: Codec, names: list[str]) -> dict[str, Range]:
     }
 
 
-def rule(**defaults: Any) -> Callable[[type], type[Optimizer]]:
+def rule(**defaults: Any) -> Callable[[type], type[Rule]]:
     """Turns a class with `init` and `update` into an optimizer whose options have these defaults.
 
     An option is a number, a bool, None or a tuple of them. The rule reads `betas` as `beta1` and `beta2`,
@@ -94,26 +106,23 @@ def rule(**defaults: Any) -> Callable[[type], type[Optimizer]]:
             f"every optimizer has the argument '{min(reserved)}', so a rule's option cannot take that name"
         )
     codec = _codec_for(defaults)
-    names = list(codec.encode(defaults, defaults))
+    numbers = codec.encode(defaults, defaults)
     parameter = inspect.Parameter
     options = inspect.Signature(
         [parameter(name, parameter.POSITIONAL_OR_KEYWORD, default=value) for name, value in defaults.items()]
         + [parameter(name, parameter.KEYWORD_ONLY, default=None) for name in HINTS if name not in defaults]
     )
 
-    def __init__(self: _OwnOptimizer, params: Params, *args: Any, **kwargs: Any) -> None:
-        common = {name: kwargs.pop(name) for name in Common.__annotations__ if name in kwargs}
-        Optimizer.__init__(self, params, defaults | options.bind(*args, **kwargs).arguments, **common)
-
-    def make_optimizer(cls: type) -> type[Optimizer]:
+    def make_optimizer(cls: type) -> type[Rule]:
         _check_class(cls)
-        namespace = hidden_by_accident(cls, _OwnOptimizer)
+        namespace = hidden_by_accident(cls, Rule)
         namespace.update({name: getattr(cls, name) for name in ("__module__", "__qualname__", "__doc__")})
-        spec = Spec(
-            cls.__name__, scriptable(cls), codec=codec, ranges=_ranges_of(cls, codec, names), built_in=False
-        )
+        ranges = _ranges_of(cls, codec, list(numbers))
+        spec = Spec(cls.__name__, scriptable(cls, numbers), codec=codec, ranges=ranges, built_in=False)
         spec.check_ranges(defaults, defaults)
+        # The class's own `__init__` is the compiled rule's.
+        namespace.update(__init__=Rule.__init__, _spec=spec, _signature=options, _default_options=defaults)
         # With `cls` among the bases, `super()` in its methods finds the optimizer's.
-        return type(cls.__name__, (cls, _OwnOptimizer), namespace | {"__init__": __init__, "_spec": spec})
+        return type(cls.__name__, (cls, Rule), namespace)
 
     return make_optimizer

@@ -9,9 +9,9 @@ from typing import Any
 from scriptoptim._optim import settings
 from scriptoptim._optim.base import Optimizer
 
-_serial = itertools.count()
 # What the engine calls.
 _ENTRY_POINTS = ("__init__", "init", "update", "_advance_groups", "_measure_all", "_moved_weights")
+_DECLARATIONS = ("scalars", "ranges", "weights", "never_negative", "sparse")
 
 
 class _Rule:
@@ -61,7 +61,7 @@ def _compiled(members: dict[str, Any]) -> set[str]:
     return found
 
 
-def scriptable(cls: type) -> type:
+def scriptable(cls: type, defaults: dict[str, float]) -> type:
     """A class that passes for `_Rule`, with the attributes of `cls` and the methods that the engine reaches.
 
     torch wants a class's source as well as its methods', and in a notebook only the methods have one.
@@ -73,9 +73,15 @@ def scriptable(cls: type) -> type:
         if key in compiled or not (key.startswith("__") or _function_of(value) or callable(value)):
             members[key] = value
     members["__qualname__"] = _Rule.__qualname__
-    # torch finds a script class by name, and would go on using the first of two that share one.
-    members["_jit_override_qualname"] = f"__torch__.scriptoptim.own{next(_serial)}.{cls.__name__}"
+    members["_defaults"] = defaults
     return type(cls.__name__, (), members)
+
+
+def ignored_overrides(cls: type, rule: type) -> set[str]:
+    """What a class that derives from an optimizer, and has no decorator, would change in its rule."""
+    compiled = {key for key, value in vars(rule).items() if _function_of(value) and not key.startswith("__")}
+    undecorated = itertools.takewhile(lambda base: "_spec" not in vars(base), cls.__mro__)
+    return {key for base in undecorated for key in vars(base)} & {*compiled, *_DECLARATIONS}
 
 
 def hidden_by_accident(cls: type, base: type) -> dict[str, Any]:
