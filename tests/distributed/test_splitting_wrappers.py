@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+from notebook import define
 from reference import KERNELS, build, described
 from torch import nn
 
@@ -121,3 +122,9 @@ def test_deepspeed(name, options, message):
         with pytest.raises(ValueError, match=message):
             as_deepspeed_steps(opt, pieces)
     assert torch.cat(pieces).tolist() == [0 if message else -4.25] * 4
+
+
+def test_a_rule_whose_init_reads_a_whole_tensor_refuses_flat_pieces():
+    rule = define("torch._foreach_sub_(p, g)", init='{"m": torch.full_like(param, 1.0 / param.numel())}')
+    with pytest.raises(ValueError, match="Own needs whole tensors, but DeepSpeed"):
+        as_deepspeed_steps(rule([torch.zeros(2, 2)], kernel="portable"), [torch.zeros(2)])

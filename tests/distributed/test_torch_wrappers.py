@@ -318,6 +318,9 @@ def refusals(rank):
     with pytest.raises(ValueError, match="Own needs whole tensors, but parameter 1 is a DTensor"):
         opt.add_param_group({"params": [model[0].weight]})
     assert len(opt.param_groups) == 1
+    from_a_norm = define("torch._foreach_sub_(p, g)", init='{"m": torch.ones_like(param) * param.norm()}')
+    with pytest.raises(ValueError, match="Own needs whole tensors, but parameter 0 is a DTensor"):
+        from_a_norm([model[0].weight], kernel="portable")
 
 
 def test_rules_that_need_whole_tensors_refuse_shards(ranks):
