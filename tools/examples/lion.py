@@ -6,7 +6,7 @@ import scriptoptim as so
 
 
 @so.rule(lr=1e-4, betas=(0.9, 0.99), weight_decay=0.0)
-class Lion:
+class Lion(so.Rule):
     """Chen et al., 2023: steps by the sign of a blend of momentum and gradient."""
 
     def init(self, param: torch.Tensor, options: dict[str, float]) -> dict[str, torch.Tensor]:
