@@ -22,6 +22,7 @@ from scriptoptim._files.atomic import replacing
 from scriptoptim._files.omissions import left_by_model, left_by_optimizer
 from scriptoptim._files.stream import write_module
 from scriptoptim._job import check_whole, make_job
+from scriptoptim._models.example import Batch
 from scriptoptim._native import kernels
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._optim.base import Optimizer
@@ -80,11 +81,13 @@ def _write(module: jit.ScriptModule, path: Path) -> None:
         raise OSError(error.errno, f"cannot save the artifact: {error.strerror}", str(path)) from None
 
 
-def _module_to_save(module: Any, model: nn.Module | None, loss: Any) -> jit.ScriptModule:
+def _module_to_save(
+    module: Any, model: nn.Module | None, loss: Any, example: Batch | None
+) -> jit.ScriptModule:
     if model is not None:
-        return make_job(engine_of(module), model, loss)
-    if loss is not None:
-        raise ValueError("a loss needs a model: pass model= too")
+        return make_job(engine_of(module), model, loss, example)
+    if loss is not None or example is not None:
+        raise ValueError(f"{'an example' if loss is None else 'a loss'} needs a model: pass model= too")
     if engine_of(module) is not module:
         check_whole(module)
     return module  # type: ignore[no-any-return]
@@ -102,14 +105,17 @@ def save(
     *,
     model: nn.Module | None = None,
     loss: Any = None,
+    example: Batch | None = None,
     scheduler: LRScheduler | None = None,
     leave_python: bool = False,
 ) -> None:
     """Writes an optimizer, a loaded artifact or, with `model`, a whole training job.
 
-    The file appears whole or not at all. `loss(output, target)` is a module or a function that scripts;
-    without it the model's output is the loss. `scheduler` is one of torch's, which the file then has as its
-    schedule. Any other scheduler, hook or overridden `step` is an error, unless `leave_python`.
+    The file appears whole or not at all. `loss(output, target)` is a module or a function; without it the
+    model's output, or that output's field `loss`, is the loss. With `example`, a batch as a list or a dict, a
+    model that does not script is traced, and the job is first held to the eager model. `scheduler` is one of
+    torch's, which the file then has as its schedule. Any other scheduler, hook or overridden `step` is an
+    error, unless `leave_python`.
     """
     opt = source if isinstance(source, Optimizer) else None
     if opt is None and not _is_artifact(source):
@@ -122,7 +128,7 @@ def save(
         if opt is not None:
             meanwhile.enter_context(opt._driver.mirrors[0].hub.lock)
             meanwhile.callback(opt._driver.sync)  # Lets go of the parameters, if torch is set to swap them.
-        module = _module_to_save(opt.module if opt else source, model, loss)
+        module = _module_to_save(opt.module if opt else source, model, loss, example)
         lacking = left_by_model(module if model is None else model)
         if opt is not None:
             if scheduler is not None:

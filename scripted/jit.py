@@ -8,7 +8,7 @@ import functools
 import importlib
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -19,6 +19,8 @@ RecursiveScriptModule = torch.jit._script.RecursiveScriptModule
 # Puts an `nn.Module` around one of torch's bare modules.
 wrap: Callable[[Any], Any] = torch.jit._recursive.wrap_cpp_module
 optimized_execution = torch.jit._fuser.optimized_execution
+TracedModule = torch.jit._trace.TracedModule
+TracerWarning = torch.jit._trace.TracerWarning
 Error: type[Exception] = torch._C.JITException
 
 
@@ -50,6 +52,25 @@ def script(source: Any) -> Any:
         # torch looks a class's names up in the caller's frame, which would be this one.
         return _script(source, _rcb=torch._jit_internal.createResolutionCallbackForClassMethods(source))
     return _script(source)
+
+
+def without_code(module: torch.nn.Module) -> Any:
+    """A script module of the same tensors and submodules, with types of its own and no methods yet."""
+    return torch.jit._recursive.create_script_module(module, lambda _: (), share_types=False)
+
+
+def add_trace(module: Any, name: str, function: Callable[..., Any], inputs: dict[str, Any]) -> None:
+    """Makes a method of `function`. Where it reads a tensor that the module holds, so will the method."""
+    arguments = tuple(inputs.values())
+    module._c._create_method_from_trace(
+        name, function, arguments, lambda _: "", False, False, list(inputs), False
+    )
+
+
+def attributes(module: Any) -> list[tuple[str, Any]]:
+    """Those of a script module that are tensors or numbers."""
+    found = cast(Any, torch._C)._jit_debug_module_iterators(module._c)["named_attributes"]
+    return [(name, value) for name, value in found if isinstance(value, torch.Tensor | int | float)]
 
 
 def interface(cls: _T) -> _T:

@@ -23,6 +23,14 @@ class GradEnabled:
         torch.set_grad_enabled(self.before)
 
 
+def loss_in(output: dict[str, Tensor]) -> Tensor:
+    if "loss" not in output:
+        raise ValueError(
+            "the job was saved with no loss, and the model gives none: the batch may lack its labels"
+        )
+    return output["loss"]
+
+
 class Job(nn.Module):
     """A model, its loss and its optimizer.
 
@@ -43,6 +51,8 @@ class Job(nn.Module):
         searches: bool,
         weight_names: dict[str, str],
         buffer_digests: dict[str, str],
+        is_stuck_in_training: bool,
+        frozen_draw: str,
     ) -> None:
         super().__init__()
         self.format = FORMAT
@@ -54,9 +64,18 @@ class Job(nn.Module):
         self.weight_names = weight_names
         self.buffer_digests = buffer_digests
         self.averaged_by_mode = False
+        # Of a user's own trace, whose mode is a constant. The runner can undo that, but for a random operator
+        # that has no mode, which `frozen_draw` names.
+        self.is_stuck_in_training = is_stuck_in_training
+        self.frozen_draw = frozen_draw
 
     def _choose_weights(self) -> None:
         """Evaluation mode runs at `eval_params()`, as the runner's `predict` does."""
+        if self.is_stuck_in_training and not self.training:
+            raise RuntimeError(
+                "the model is a trace of training mode, which eval() cannot change: save the eager model, "
+                + "with example=batch"
+            )
         if not self.training or self.averaged_by_mode:
             self.engine.use_average(not self.training)
             self.averaged_by_mode = not self.training

@@ -62,7 +62,6 @@ def test_page(page, tmp_path):
 @pytest.mark.timeout(1800)
 def test_fine_tuning(tmp_path):
     """Writes each Python block to the file that its first line names, and runs the shell's blocks."""
-    pytest.importorskip("peft")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, code in re.findall(r"^```(python|sh)\n(.*?)^```$", FINE_TUNING.read_text(), re.M | re.S):
         if language == "python":

@@ -192,27 +192,15 @@ def test_a_bad_batch_changes_nothing(path):
 
 def test_a_model_that_will_not_script_is_told_to_trace(path):
     model, batch = models.Unscriptable(), [models.x(), models.y()]
-    with pytest.raises(
-        TypeError, match=r"(?s)does not compile.*job_models\.py.*model=torch\.jit\._trace\.trace"
-    ):
+    with pytest.raises(TypeError, match=r"(?s)does not compile.*job_models\.py.*example=batch"):
         save(path, model, nn.MSELoss())
     assert not path.exists()
     check_training(save(path, model, nn.MSELoss(), trace(model, batch[0])), model, nn.MSELoss(), batch)
 
 
-class Clipped(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(context, grad):
-        return grad.clamp(-1, 1)
-
-
 class CallsPython(nn.Linear):
     def forward(self, x):
-        return Clipped.apply(nn.functional.linear(x, self.weight, self.bias))
+        return models.Clipped.apply(nn.functional.linear(x, self.weight, self.bias))
 
 
 @pytest.mark.parametrize("traced", [False, True])

@@ -141,6 +141,16 @@ class Unscriptable(nn.Module):
             pass
 
 
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, grad):
+        return grad.clamp(-1, 1)
+
+
 def cubic_loss(output, target):
     return (output - target).abs().pow(3).mean()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 
 def _digest(buffer: Tensor) -> str:
-    """As cpp/deploy/export.cpp works it out."""
+    """As cpp/deploy/weights.cpp works it out."""
     plain = buffer.detach().cpu().resolve_conj().resolve_neg().contiguous()
     contents = (ctypes.c_char * plain.nbytes).from_address(plain.data_ptr())
     return hashlib.sha1(contents, usedforsecurity=False).hexdigest()

@@ -1,0 +1,93 @@
+"""Traces a custom `autograd.Function` with its own backward, in stock operators.
+
+A backward is linear in its gradient u, so it is the derivative of a linear function of the inputs, which
+autograd can find from a trace of that backward. The job adds that function, taken at 0, to its result.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.utils.checkpoint import CheckpointFunction
+
+from scriptoptim._models.recording import CHECKPOINTING, script_once, users_line
+from scriptoptim.scripted import traced
+
+
+class _Context:
+    """As the `ctx` of a `Function`."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Tensor | None, ...] = ()
+        self._constants: list[Tensor] = []
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tuple(None if tensor is None else tensor.detach() for tensor in tensors)
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self._constants += tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        pass
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        raise ValueError(
+            f"a job cannot keep a Function that writes its input ({users_line()}): return a copy"
+        )
+
+
+def _as_tuple(values: Any) -> tuple[Any, ...]:
+    return values if isinstance(values, tuple) else (values,)
+
+
+def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    if issubclass(cls, CheckpointFunction):
+        raise ValueError(f"{CHECKPOINTING} ({users_line()})")
+    needed = [torch.is_grad_enabled() and isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+    context = _Context(tuple(needed))
+    with torch.no_grad():
+        if _is_setup_context_defined(cls.setup_context):
+            cls.setup_context(context, args, result := cls.forward(*args, **kwargs))
+        else:
+            result = cls.forward(context, *args, **kwargs)
+    if not any(needed):
+        return result
+    outputs = [each.detach() if isinstance(each, Tensor) else each for each in _as_tuple(result)]
+    varying = [
+        place
+        for place, each in enumerate(_as_tuple(result))
+        if torch.is_tensor(each)
+        and each.is_floating_point()
+        and all(each is not c for c in context._constants)
+    ]
+    given = [torch.zeros_like(each) if isinstance(each, Tensor) else None for each in outputs]
+    for place in varying:
+        given[place] = script_once(traced.free_variable)(outputs[place])
+    backward = getattr(cls.backward, "__wrapped__", cls.backward)  # Without `once_differentiable`.
+    pairs = zip(args, needed, _as_tuple(backward(context, *given)), strict=False)
+    for arg, grad in [(arg, grad) for arg, is_needed, grad in pairs if is_needed and grad is not None]:
+        for place in varying:
+            outputs[place] = script_once(traced.with_gradient)(outputs[place], given[place], arg, grad)
+    return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+@contextlib.contextmanager
+def tracing_functions() -> Iterator[None]:
+    """`Function.apply` ends in its base's, also where user code has bound it to a name long before."""
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            return _apply(cls, *args, **kwargs)
+        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
