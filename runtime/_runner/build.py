@@ -26,14 +26,14 @@ _EXPORTS = _EMBED / "exports.map"
 # The native library lies in the folder above.
 _SEARCH_IN_CACHE = f"$ORIGIN/..:{toolchain.TORCH / 'lib'}"
 # The slowest first.
-_RUNNER_UNITS = (HOSTS, MAIN)
+_UNITS = (HOSTS, MAIN)
 # A compiler that has read torch's headers holds over a gigabyte.
 JOBS = 2
 
 
 def _folder() -> Path:
     # What is linked remembers where torch is, so each installation of it has a folder of its own.
-    objects = [unit.object_path().name for unit in _RUNNER_UNITS]
+    objects = [unit.object_path().name for unit in _UNITS]
     inputs = [Path(__file__), _CONFIG, _EXPORTS, _VERSION_CHECK, *data_parallel.INPUTS]
     return toolchain.cache_dir() / f"runner-{toolchain.digest(inputs, _SEARCH_IN_CACHE, *objects)}"
 
@@ -86,7 +86,7 @@ def _link_runner(target: Path, search: str) -> Path:
     generated = _folder() / "saved_collectives.cpp"
     if not generated.exists():
         _write(generated, data_parallel.source())
-    return _link(target, _RUNNER_UNITS, search, *toolchain.compile_flags(), generated)
+    return _link(target, _UNITS, search, *toolchain.compile_flags(), generated)
 
 
 def build_runner() -> Path:
@@ -123,7 +123,7 @@ def public_headers() -> dict[str, str]:
 
 def _link_library(target: Path, search: str) -> Path:
     only_the_library = ["-Wl,--gc-sections", "-Xlinker", f"--version-script={_EXPORTS}"]
-    return _link(target, [HOSTS], search, "-shared", f"-Wl,-soname,{LIBRARY}", *only_the_library)
+    return _link(target, _UNITS, search, "-shared", f"-Wl,-soname,{LIBRARY}", *only_the_library)
 
 
 def build_movable_library() -> Path:

@@ -16,7 +16,7 @@ namespace {
 constexpr char kUsage[] = R"(usage: scriptoptim-run train   JOB --data PATH --out FILE [flags]
        scriptoptim-run eval    JOB --data PATH [flags]
        scriptoptim-run predict JOB --data PATH --out FILE [flags]
-       scriptoptim-run export  JOB --out FILE [--trainable]
+       scriptoptim-run export  JOB --out FILE [flags]
        scriptoptim-run serve   ARTIFACT [flags]
        scriptoptim-run status  HOST:PORT [--token-file FILE]
 
@@ -46,6 +46,7 @@ predict:
 export:
   --out FILE                the model's weights, as safetensors for load_state_dict
   --trainable               only those that the optimizer steps, and buffers that have changed
+  --prefix OLD=NEW          renames those that start with OLD; may be repeated
 
 serve: a parameter server for scriptoptim.distributed.connect
   --listen 127.0.0.1:29500  port 0 picks a free one

@@ -3,16 +3,19 @@
 import json
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from reference import LONG
-from runner_support import run
+from runner_support import python_loop, run
+from safetensors.torch import load_file
 from torch.optim import lr_scheduler
 
 import scriptoptim as so
@@ -50,13 +53,17 @@ def flags(sdk, package, *which):
     return shlex.split(subprocess.check_output(["pkg-config", *which, package], env=env, text=True))
 
 
-@pytest.fixture(scope="module")
-def example(sdk):
-    program = sdk.parent / "fit"
+def compiled(sdk, source):
+    program, found = sdk.parent / source.stem, flags(sdk, "scriptoptim-c", "--cflags", "--libs")
     subprocess.run(
-        ["cc", EXAMPLE, "-o", program, *flags(sdk, "scriptoptim-c", "--cflags", "--libs")], check=True
+        ["cc", "-std=c99", "-Wall", "-Wextra", "-Werror", source, "-o", program, *found], check=True
     )
     return program
+
+
+@pytest.fixture(scope="module")
+def example(sdk):
+    return compiled(sdk, EXAMPLE)
 
 
 def lines(*arguments, **options):
@@ -163,6 +170,22 @@ def test_the_c_example_equals_torch_on_each_instruction_set(example, capability)
         (fitted[0] * x + fitted[1] - (3 * x + 1)).square().sum().backward()
         opt.step()
     torch.testing.assert_close(torch.tensor([float(n) for n in re.findall(r"[\d.]+", line)]), fitted.detach())
+
+
+def test_the_c_example_trains_the_digits_as_a_python_loop_does(sdk, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = runpy.run_path(EXAMPLE.with_name("digits_job.py"))["model"]
+    printed = lines(compiled(sdk, EXAMPLE.with_name("digits.c")))
+    first, last = ([float(number) for number in re.findall(r"\d\.\d+", printed[i])] for i in (0, -1))
+
+    rows, opt = torch.tensor(np.loadtxt("digits.txt")).float(), torch.optim.AdamW(model.parameters(), 3e-3)
+    torch.manual_seed(0)
+    loss = python_loop(model, opt, (rows[:1440, :64] / 16, rows[:1440, 64].long()), 1, 32)
+    assert first[0] == pytest.approx(loss, rel=1e-4)
+    model.load_state_dict(load_file("digits.safetensors"))
+    accuracy = (model.eval()(rows[1440:, :64] / 16).argmax(1) == rows[1440:, 64]).float().mean().item()
+    assert last[1] == pytest.approx(accuracy, abs=1e-4) and accuracy > 0.95
+    assert json.loads(so.load("trained.pt").describe())["last_step"] == {"native": 6, "portable": 0}
 
 
 @pytest.fixture(scope="module")

@@ -7,6 +7,7 @@
 #include "deploy/predictor.h"
 #include "deploy/tensor_file.h"
 #include "job/open.h"
+#include "job/traced_mode.h"
 
 namespace scriptoptim {
 namespace {
@@ -100,6 +101,7 @@ int run_predict(const std::vector<std::string>& args) {
   check_subfolders(flags);
   prepare_torch();
   Optimizer job = as_job(load_artifact(flags.file(), flags, /*quiet=*/true), flags.file());
+  check_can_evaluate(job.module());
   Dataset data = inputs_for(job, flags, batch_size);
   Predictor predictor(job, data, batch_size);
 

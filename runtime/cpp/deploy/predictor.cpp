@@ -8,22 +8,6 @@
 namespace scriptoptim {
 namespace {
 
-// The tensors in `value`, whose own `name` is empty if it is the whole output.
-void collect(const c10::IValue& value, const std::string& name, Outputs& outputs) {
-  const std::string stem = name.empty() ? "output" : name;
-  if (value.isTensor()) {
-    outputs.emplace_back(stem, value.toTensor());
-  } else if (value.isGenericDict()) {
-    for (const auto& entry : value.toGenericDict()) {
-      const std::string key = entry.key().isString() ? entry.key().toStringRef() : c10::str(entry.key());
-      collect(entry.value(), name.empty() ? key : name + "." + key, outputs);
-    }
-  } else if (value.isTuple() || value.isList()) {
-    const auto items = value.isList() ? value.toListRef() : value.toTupleRef().elements().asArrayRef();
-    for (size_t i = 0; i < items.size(); ++i) collect(items[i], c10::str(stem, ".", i), outputs);
-  }
-}
-
 // Whether `other` is `tensor` with its first entry along `axis` put last.
 bool is_rotated(const at::Tensor& other, const at::Tensor& tensor, int64_t axis) {
   if (other.sizes() != tensor.sizes()) return false;
@@ -50,9 +34,7 @@ Outputs Predictor::outputs(std::span<const int64_t> rows) {
     skips_last_ = true;
     return outputs(rows);
   }
-  Outputs found;
-  collect(output, "", found);
-  return found;
+  return named_outputs(output);
 }
 
 // Any axis may happen to be as long as the batch. That of the rows grows with one more row or, in a trace
@@ -93,11 +75,6 @@ std::optional<Outputs> Predictor::tried(const std::vector<int64_t>& rows) try {
   return outputs(rows);
 } catch (const std::exception&) {
   return std::nullopt;
-}
-
-at::Tensor output_named(const Outputs& outputs, const std::string& name) {
-  const auto found = std::ranges::find(outputs, name, &Outputs::value_type::first);
-  return found == outputs.end() ? at::Tensor() : found->second;
 }
 
 }  // namespace scriptoptim

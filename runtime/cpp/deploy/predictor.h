@@ -4,11 +4,9 @@
 
 #include "data/dataset.h"
 #include "job/inference.h"
+#include "job/outputs.h"
 
 namespace scriptoptim {
-
-// A model's output tensors, with their names.
-using Outputs = std::vector<std::pair<std::string, at::Tensor>>;
 
 // Runs a job's model on rows of inputs.
 class Predictor {
@@ -28,8 +26,5 @@ class Predictor {
   const Inference model_;
   bool skips_last_ = false;
 };
-
-// Undefined if there is none.
-at::Tensor output_named(const Outputs& outputs, const std::string& name);
 
 }  // namespace scriptoptim

@@ -2,50 +2,12 @@
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 
-#include <cstdio>
-
 #include "embed/c_arguments.h"
+#include "embed/c_calls.h"
 #include "embed/libtorch_version.h"
-
-struct scriptoptim_optimizer : scriptoptim::Optimizer {
-  using Optimizer::step_evaluating;
-
-  // C has no params(), so nobody would see the result.
-  void check_bound() const {
-    if (is_bound()) return;
-    throw scriptoptim::Error(
-        "the parameters are still the file's own copy; call scriptoptim_bind or scriptoptim_resume first");
-  }
-};
 
 namespace scriptoptim::from_c {
 namespace {
-
-// A fixed buffer, so that running out of memory can be told too.
-thread_local char last_error[2048];
-
-template <typename Action>
-scriptoptim_status guarded(const Action& action) noexcept {
-  const auto note = [](const char* text) { std::snprintf(last_error, sizeof last_error, "%s", text); };
-  try {
-    try {
-      action();
-      return SCRIPTOPTIM_OK;
-    } catch (const std::exception& error) {
-      note(message_of(error).c_str());
-    }
-  } catch (const std::bad_alloc&) {
-    note("out of memory");
-  } catch (...) {
-    note("an exception of an unknown type");
-  }
-  return SCRIPTOPTIM_ERROR;
-}
-
-template <typename Action>
-scriptoptim_status with(scriptoptim_optimizer* optimizer, const Action& action) noexcept {
-  return guarded([&] { action(*static_cast<Optimizer*>(given(optimizer, "the optimizer"))); });
-}
 
 template <typename Make>
 scriptoptim_status create(scriptoptim_optimizer** out, const Make& make) noexcept {

@@ -73,7 +73,7 @@ scriptoptim_status scriptoptim_load(const char* path, scriptoptim_kernel_choice 
 void scriptoptim_destroy(scriptoptim_optimizer* optimizer);
 
 // Steps these tensors from now on. scriptoptim_resume first copies the saved parameters into them. A loaded
-// optimizer refuses to step until one of these has been called.
+// optimizer refuses to step until one of these, or scriptoptim_params, has been called.
 scriptoptim_status scriptoptim_bind(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
                                     size_t count);
 scriptoptim_status scriptoptim_resume(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
@@ -102,6 +102,50 @@ scriptoptim_status scriptoptim_grad_norm(scriptoptim_optimizer* optimizer, doubl
 // The text lasts until this thread's next call of this function.
 scriptoptim_status scriptoptim_describe(scriptoptim_optimizer* optimizer, const char** json);
 scriptoptim_status scriptoptim_save(scriptoptim_optimizer* optimizer, const char* path);
+
+// Tensors that the library hands out last until this thread's next call of the same function.
+typedef struct {
+  const char* name;
+  DLTensor tensor;
+} scriptoptim_named_tensor;
+
+// The live parameters, in the order of their gradients. A name is empty if the artifact knows none.
+scriptoptim_status scriptoptim_params(scriptoptim_optimizer* optimizer,
+                                      const scriptoptim_named_tensor** params, size_t* count);
+
+// These three are for the whole process. The seed decides a model's random numbers, such as its dropout.
+scriptoptim_status scriptoptim_set_threads(int count);
+scriptoptim_status scriptoptim_get_threads(int* count);
+scriptoptim_status scriptoptim_set_seed(uint64_t seed);
+
+// The rest is for a job, which scriptoptim_load opens too, and which needs no scriptoptim_bind. A batch is
+// the model's inputs in order, and then the target; NULL leaves an optional input out. It is never written
+// to. One thread at a time may use a job.
+
+typedef enum {
+  SCRIPTOPTIM_TRAINING = 0,
+  // No dropout, a batch norm's running statistics, and the averaged weights. The job stays as it was.
+  SCRIPTOPTIM_EVALUATION = 1,
+} scriptoptim_mode;
+
+// Forward, backward and one step, in training mode. `*loss`, unless NULL, is set to the loss before the step.
+scriptoptim_status scriptoptim_train_step(scriptoptim_optimizer* job, const DLTensor* const* batch,
+                                          size_t count, double* loss);
+scriptoptim_status scriptoptim_loss(scriptoptim_optimizer* job, scriptoptim_mode mode,
+                                    const DLTensor* const* batch, size_t count, double* loss);
+// The outputs are contiguous, on the CPU, and named as by `scriptoptim-run predict`.
+scriptoptim_status scriptoptim_forward(scriptoptim_optimizer* job, scriptoptim_mode mode,
+                                       const DLTensor* const* inputs, size_t count,
+                                       const scriptoptim_named_tensor** outputs, size_t* output_count);
+
+typedef struct {
+  const char* from;
+  const char* to;
+} scriptoptim_prefix;
+
+// As `scriptoptim-run export`, with its --trainable and --prefix.
+scriptoptim_status scriptoptim_export(scriptoptim_optimizer* job, const char* path, int trainable,
+                                      const scriptoptim_prefix* prefixes, size_t prefix_count);
 
 #ifdef __cplusplus
 }

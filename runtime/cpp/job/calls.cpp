@@ -4,6 +4,7 @@
 
 #include "common/input_error.h"
 #include "data/mapping.h"
+#include "job/outputs.h"
 
 namespace scriptoptim {
 namespace {
@@ -12,6 +13,12 @@ bool is_whole(const Batch& batch) { return std::ranges::all_of(batch, &at::Tenso
 
 }  // namespace
 
+void start_training(Optimizer& job) {
+  if (!model_of(job).is_training()) job.module().train();
+  job.module().setattr("training", true);
+  job.use_average(false);
+}
+
 bool has_criterion(const Optimizer& job) {
   return job.module().attr("criterion").toModule().get_method("forward").num_inputs() > 2;
 }
@@ -19,9 +26,11 @@ bool has_criterion(const Optimizer& job) {
 at::Tensor loss_from(const Optimizer& job, const c10::IValue& output, const Batch& batch) {
   if (has_criterion(job))
     return job.module().attr("criterion").toModule().forward({output, batch.back()}).toTensor();
-  if (!output.isTensor())
-    throw std::runtime_error("the job was saved with no loss, and the model's output is no tensor");
-  return output.toTensor();
+  const at::Tensor loss = output.isTensor() ? output.toTensor() : output_named(named_outputs(output), "loss");
+  if (!loss.defined())
+    throw std::runtime_error(
+        "the job was saved with no loss, and the model gives none: the batch may lack its labels");
+  return loss;
 }
 
 std::span<const c10::Argument> forward_arguments(const Optimizer& job) {

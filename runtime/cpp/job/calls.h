@@ -18,7 +18,10 @@ using LossAndGradients = std::pair<double, c10::IValue>;
 
 inline torch::jit::Module model_of(const Optimizer& job) { return job.module().attr("model").toModule(); }
 
-// If not, the whole batch goes to the model, whose output is the loss.
+// A model that is training keeps the modes of its parts, such as a frozen batch norm.
+void start_training(Optimizer& job);
+
+// If not, the whole batch goes to the model, whose output, or its field `loss`, is the loss.
 bool has_criterion(const Optimizer& job);
 // The loss of `batch`, for which the model has given `output`.
 at::Tensor loss_from(const Optimizer& job, const c10::IValue& output, const Batch& batch);

@@ -65,6 +65,8 @@ Evaluation Evaluator::result() const {
 
 // A model that computes its own loss may give its predictions if it gets no target.
 c10::IValue Evaluator::predict_without_target(const Batch& batch) const {
+  const c10::FunctionSchema& schema = model_of(job_).get_method("forward").function().getSchema();
+  if (!schema.returns()[0].type()->isSubtypeOf(*c10::TensorType::get())) return {};
   try {
     return model_.forward(std::span(batch).first(batch.size() - 1));
   } catch (const std::exception&) {

@@ -7,7 +7,7 @@ namespace scriptoptim {
 Inference::Inference(Optimizer& job)
     : job_(job),
       dry_run_(job.module(), DryRun::Mode::Evaluation),
-      traced_(traced_for_evaluation(model_of(job).get_method("forward"))) {
+      traced_(traced_for_evaluation(job.module())) {
   // use_average() there and back would round the weights.
   const std::vector<at::Tensor> params = job.params();
   std::vector<at::Tensor> averages = job.eval_params();

@@ -4,6 +4,7 @@
 
 #include "data/widths.h"
 #include "job/inference.h"
+#include "job/traced_mode.h"
 
 namespace scriptoptim {
 namespace {
@@ -43,6 +44,7 @@ void fit_for_training(Optimizer& job, Dataset& data, int64_t rows) {
 }
 
 void fit_for_evaluation(Optimizer& job, Dataset& data, int64_t rows) {
+  check_can_evaluate(job.module());
   fit(job, data, rows, [&](const Batch& batch) { return Inference(job).loss(batch); });
 }
 

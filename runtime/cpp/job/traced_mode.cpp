@@ -4,6 +4,8 @@
 #include <torch/csrc/jit/ir/constants.h>
 #include <torch/csrc/jit/passes/inliner.h>
 
+#include "common/input_error.h"
+
 namespace scriptoptim {
 namespace {
 
@@ -51,13 +53,24 @@ bool set_for_evaluation(torch::jit::Block& block) {
 
 }  // namespace
 
-std::unique_ptr<torch::jit::Function> traced_for_evaluation(const torch::jit::Method& forward) {
+std::unique_ptr<torch::jit::Function> traced_for_evaluation(const torch::jit::Module& job) {
+  // Formats 1 and 2 do not say.
+  if (!job.attr("is_stuck_in_training", true).toBool()) return nullptr;
+  const torch::jit::Method forward = job.attr("model").toModule().get_method("forward");
   const auto graph = forward.graph()->copy();
   torch::jit::Inline(*graph);
   if (!set_for_evaluation(*graph->block())) return nullptr;
   auto function = std::make_unique<torch::jit::GraphFunction>("forward", graph, nullptr);
   function->setSchema(forward.function().getSchema());
   return function;
+}
+
+void check_can_evaluate(const torch::jit::Module& job) {
+  const std::string draw = job.attr("frozen_draw", "").toStringRef();
+  if (draw.empty()) return;
+  throw InputError(
+      "the model is a trace that draws random numbers (" + draw +
+      "), and cannot tell whether it should in evaluation: save the eager model, with example=batch");
 }
 
 }  // namespace scriptoptim

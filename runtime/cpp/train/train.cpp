@@ -31,10 +31,7 @@ void check_outputs(const Flags& flags) {
 
 Optimizer load_job(Team& team, const Flags& flags) {
   Optimizer job = as_job(team.load(flags), flags.file());
-  // A model that is training keeps the modes of its parts, such as a frozen batch norm.
-  if (!model_of(job).is_training()) job.module().train();
-  job.module().setattr("training", true);
-  job.use_average(false);
+  start_training(job);
   return job;
 }
 
