@@ -52,7 +52,7 @@ class Groups:
         self.keys = option_keys(defaults, None)
         self.seen: list[Seen] = []
         self.progress: str | None = None
-        # Whether there has been no step yet, or user code has since set every rate to zero under a schedule.
+        # Under a schedule, whether user code has just set every rate to zero. Else, whether no step has come.
         self.zeroed = True
 
     def settings(self) -> settings.Settings:
@@ -81,6 +81,7 @@ class Groups:
             schedule and schedule._build([self.spec.encode(group, keys) for group in self.live])
         )
         self.schedule, self.keys, self.seen, self.progress = schedule, keys, [], None
+        self.zeroed = self.zeroed and schedule is None
         self.live[0].pop(PROGRESS, None)
         self.add_new()
 
