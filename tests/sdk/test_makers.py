@@ -21,7 +21,7 @@ EDGES = [-1, 0, 0.5, 1, 2, 100]
 
 def options_of(cls, arguments):
     opt = cls([torch.zeros(2, 2)], kernel="portable", **arguments)
-    return opt._spec.codec.encode(opt.param_groups[0], opt.defaults), opt._mirror.settings()
+    return opt._mirror.spec.encode(opt.param_groups[0], opt.defaults), opt._mirror.settings()
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

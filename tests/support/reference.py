@@ -299,7 +299,7 @@ def reloaded(source, kernel, **job):
     so.save(source, file, **job)
     file.seek(0)
     module = so.load(file, kernel=kernel)
-    assert described(module)["kernel"] == kernel
+    assert kernel in ("auto", described(module)["kernel"])
     return module
 
 
