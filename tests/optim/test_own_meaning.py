@@ -405,3 +405,22 @@ def test_a_sparse_gradient_steps_a_rule_with_state_for_each_column(kernel):
         assert_ran(opt, kernel, dense)
     for param, grad in zip(opt.params(), dense, strict=True):
         assert_close(param, -sum(grad / (count * row**2 + 1) for count in range(1, 7)))
+
+
+@pytest.mark.parametrize("bound", ["options['warmup']", "2000"])
+def test_a_branch_that_opens_late_is_tried_too(bound):
+    late = define(
+        "for a, b in zip(p, g):",
+        "    a -= b",
+        f"    if batch.step > {bound}:",
+        "        a -= b / (b.norm() or 1.0)",
+        warmup=50,
+    )
+    with pytest.raises(ValueError, match=r"at step (51|2001), gives the parameters other values"):
+        late([torch.ones(3)], kernel="portable")
+
+
+def test_a_plus_sign():
+    rule = define("for a, b in zip(p, g):", "    a -= torch.where(b > 0, +1.0, -1.0)")
+    rule([param := torch.zeros(2)], kernel="portable").step(grads=[torch.tensor([3.0, -3.0])])
+    assert param.tolist() == [-1, 1]

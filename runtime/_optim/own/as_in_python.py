@@ -109,6 +109,11 @@ class _Rewriter(ast.NodeTransformer):
             chosen = ast.IfExp(_is_number(operand), chosen, node)
         return ast.fix_missing_locations(ast.copy_location(chosen, node))
 
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.expr:
+        """TorchScript lacks `+x`."""
+        self.generic_visit(node)
+        return node.operand if isinstance(node.op, ast.UAdd) else node
+
     def visit_Call(self, node: ast.Call) -> ast.Call:
         self.generic_visit(node)
         # Beside a NaN, as an option of None is, Python gives the first number and TorchScript the last.

@@ -1,5 +1,6 @@
 """Steps a user's rule on small tensors, compiled and as plain Python, and refuses it if the two differ."""
 
+import contextlib
 import copy
 import io
 import math
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from scriptoptim._errors import plain
-from scriptoptim._native.graphs import all_nodes, inlined
+from scriptoptim._native.graphs import all_nodes, constant_of, inlined
 from scriptoptim._optim.own.errors import Fault, refusing
 from scriptoptim._optim.values import Options
 from scriptoptim.scripted import jit
@@ -19,7 +20,7 @@ from scriptoptim.scripted.batch import Batch, Traits, is_elementwise
 from scriptoptim.scripted.protocols import Rule
 
 # TorchScript optimises a graph after its first calls, and a rule may act only on every few steps.
-_STEPS = 6
+_STEPS, _LATE_BOUNDS = 6, 12
 # Neither so small that it hides a difference, nor 1.
 _PLAIN_RATE = 0.125
 _LENGTHS = (3, 5, 7, 2, 2)
@@ -88,6 +89,11 @@ class _Trial:
         init, update = (
             {node.kind() for node in all_nodes(inlined(scripted, name))} for name in ("init", "update")
         )
+        graph = inlined(scripted, "update")
+        constants = (
+            constant_of(node.output()) for node in all_nodes(graph) if node.kind() == "prim::Constant"
+        )
+        self.constants = [value for value in constants if isinstance(value, int | float)]
         self.starts_unset = any("empty" in kind for kind in init)
         if "prim::PythonOp" not in init | update:  # That cannot be saved.
             jit.save(scripted, file := io.BytesIO())
@@ -175,6 +181,12 @@ class _Trial:
         for step in range(1, _STEPS + 1):
             batch.grads, batch.step = draw(), float(step)
             batch = self.step(batch, options)
+        # A branch may open late, as after a warm-up.
+        bounds = sorted({math.floor(n) for n in (*options.values(), *self.constants) if _STEPS <= n < 1e9})
+        for step in (late for bound in bounds[-_LATE_BOUNDS:] for late in (bound, bound + 1)):
+            batch.grads, batch.step = draw(), float(step)
+            with contextlib.suppress(_Unsuited):  # It may need the steps that are left out.
+                batch = self.step(batch, options)
 
     def outcome(self, shape: tuple[int, ...], dtype: torch.dtype, options: Options) -> _Unsuited | None:
         # Groups often differ in their rates alone.
