@@ -17,6 +17,10 @@ def left_by_optimizer(opt: Optimizer, carried: list[Any]) -> list[str]:
         if not any(scheduler is each for each in carried) and (scheduler is not None or not carried):
             rates = ", ".join(f"{float(group['lr']):g}" for group in opt.param_groups[:8] if "lr" in group)
             found = [f"the {known.name} that drives it, and stay at lr {rates} (pass it as scheduler=)"]
+    # A copy of a scheduler, or another package's, does not make itself known, but leaves this key.
+    has_schedule = any(mirror.groups.schedule for mirror in opt._driver.mirrors)
+    if not (found or carried or has_schedule) and any("initial_lr" in group for group in opt.param_groups):
+        found = ["the scheduler that has put initial_lr into its groups (pass one of torch's as scheduler=)"]
     own_step = vars(opt).get("step")
     home = inspect.getmodule(inspect.unwrap(type(opt).step))
     is_replaced = own_step is not None and not hasattr(own_step, "_wrapped_by_lr_sched")

@@ -33,6 +33,15 @@ def combine(
     """
     if isinstance(parts, torch.optim.Optimizer):
         raise TypeError("combine takes a list of optimizers, as in combine([first, second])")
+    parts = list(parts)
+    for place, part in enumerate(parts):
+        if isinstance(part, Combined) and (
+            part._driver.schedulers or part._optimizer_step_pre_hooks or part._optimizer_step_post_hooks
+        ):
+            raise ValueError(
+                f"part {place} is a combination with a scheduler or a step hook, which only its own parts "
+                "would outlast: give that to the new combination instead"
+            )
     flat = [each for part in parts for each in (part.parts if isinstance(part, Combined) else [part])]
     if not flat:
         raise ValueError("combine got an empty list of optimizers")

@@ -31,6 +31,14 @@ class JoinedGroups:
                     f"param_groups has {len(self.live)} groups, but the parts have {len(theirs)}: "
                     "add or remove a group in the part that it belongs to, which is in `parts`"
                 )
+            owners = [part for part in self.parts for _ in part.param_groups]
+            homes = {id(group): part for group, part in zip(theirs, owners, strict=True)}
+            for place, (group, part) in enumerate(zip(self.live, owners, strict=True)):
+                if (home := homes.get(id(group), part)) is not part:
+                    raise RuntimeError(
+                        f"a group of {home._spec.name} has moved to place {place} of param_groups, which is "
+                        f"{part._spec.name}'s: the groups must stay in the order of their parts"
+                    )
             given = iter(self.live)
             for part in self.parts:
                 part.param_groups[:] = [next(given) for _ in part.param_groups]

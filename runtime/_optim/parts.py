@@ -24,8 +24,12 @@ def check_part(place: int, part: Any) -> None:
         raise ValueError(
             f"part {place} is {part._spec.name}, which evaluates the loss itself and so steps alone"
         )
-    if type(part).step is not Optimizer.step:
-        raise ValueError(f"part {place}, a {type(part).__name__}, has a step of its own, which would not run")
+    for name in ("step", "zero_grad"):
+        is_patched = name in vars(part) and not hasattr(vars(part)[name], "_wrapped_by_lr_sched")
+        if is_patched or getattr(type(part), name) is not getattr(Optimizer, name):
+            raise ValueError(
+                f"part {place}, a {type(part).__name__}, has a {name} of its own, which would not run"
+            )
 
 
 def check_disjoint(parts: Sequence[Optimizer]) -> None:

@@ -81,4 +81,5 @@ def join(groups: list[Group], shares: Sequence[StateDict], all_indices: Sequence
                 loose.setdefault(key, entry)
     remaining = iter(ids)
     packed = [{**group, "params": [next(remaining) for _ in group["params"]]} for group in groups]
-    return {**shares[0], "state": dict(sorted(state.items())) | loose, "param_groups": packed}
+    extras = {key: value for share in reversed(shares) for key, value in share.items()}
+    return {**shares[0], **extras, "state": dict(sorted(state.items())) | loose, "param_groups": packed}

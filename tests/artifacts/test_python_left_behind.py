@@ -26,6 +26,11 @@ class Renamed(so.SGD):
 AROUND = {
     "a warm-up": (so.SGD, lambda opt, _: lr_scheduler.LambdaLR(opt, lambda step: step / 10), "stay at lr 0 "),
     "a plateau": (so.SGD, lambda opt, _: lr_scheduler.ReduceLROnPlateau(opt), "the ReduceLROnPlateau that"),
+    "another's scheduler": (
+        so.SGD,
+        lambda opt, _: opt.param_groups[0].update(initial_lr=1),
+        "has put initial_lr",
+    ),
     "a subclass": (Logging, print, "the step that overrides Logging's"),
     "a patch": (so.SGD, lambda opt, _: setattr(opt, "step", print), "the step that overrides SGD's"),
     "a hook": (so.SGD, lambda opt, _: opt.register_step_post_hook(print), "its step hooks"),

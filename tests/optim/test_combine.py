@@ -319,3 +319,27 @@ def test_parts_keep_their_own_compact_state():
     assert "exp_avg_codes" in opt.state[params[0]]
     opt.module.set_state(opt.module.get_state())
     torch.testing.assert_close(*(theirs.state[param]["exp_avg"] for param in params), rtol=0.13, atol=0)
+
+
+def test_what_a_combination_would_drop_is_refused():
+    def parts():
+        return [so.SGD([torch.ones(2)], kernel="portable"), so.AdamW([torch.ones(2)], kernel="portable")]
+
+    opt = so.combine(parts())
+    opt.param_groups.reverse()
+    with pytest.raises(RuntimeError, match="a group of AdamW has moved to place 0"):
+        opt.step()
+    opt.param_groups.reverse()
+    opt.register_step_post_hook(print)
+    with pytest.raises(ValueError, match="part 0 is a combination with a scheduler or a step hook"):
+        so.combine([opt, *parts()])
+    patched = parts()
+    patched[1].zero_grad = print
+    with pytest.raises(ValueError, match="part 1, a AdamW, has a zero_grad of its own"):
+        so.combine(patched)
+
+
+def test_any_part_may_add_a_key_to_the_state_dict():
+    parts = [so.SGD([torch.ones(2)], kernel="portable") for _ in range(2)]
+    parts[1].register_state_dict_post_hook(lambda _, saved: saved.update(epoch=3))
+    assert so.combine(parts).state_dict()["epoch"] == 3
