@@ -60,7 +60,9 @@ def _as_it_scripts(engine: Any, given: nn.Module, loss: Any) -> jit.ScriptModule
 
 def _takes_in_order(model: jit.ScriptModule, example: Example) -> bool:
     names = [argument.name for argument in model._c._get_method("forward").schema.arguments[1:]]
-    return not example.by_keyword or names[: len(example.inputs)] == list(example.inputs)
+    return not example.by_keyword or (
+        names[: len(example.inputs)] == list(example.inputs) and not example.constants
+    )
 
 
 def _proven(engine: Any, model: nn.Module, loss: Any, example: Example) -> jit.ScriptModule:

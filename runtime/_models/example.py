@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-Batch = Sequence[Tensor] | Mapping[str, Tensor] | Tensor
+Batch = Sequence[Tensor] | Mapping[str, Any] | Tensor
 Output = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 
 _Kind = inspect.Parameter
+# As in cpp/data/columns.cpp.
+_TARGETS = ("label", "labels", "target", "targets", "y")
 
 
 class Example(NamedTuple):
@@ -21,13 +23,15 @@ class Example(NamedTuple):
     inputs: dict[str, Tensor]
     target: Tensor | None
     by_keyword: bool
+    # Keyword arguments that are no tensors, such as `use_cache=False`. A trace has them built in.
+    constants: dict[str, Any]
 
     def call(self, model: nn.Module) -> Any:
-        return model(**self.inputs) if self.by_keyword else model(*self.inputs.values())
+        return model(**self.inputs, **self.constants) if self.by_keyword else model(*self.inputs.values())
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "Example":
         inputs = {name: change(tensor) for name, tensor in self.inputs.items()}
-        return Example(inputs, None if self.target is None else change(self.target), self.by_keyword)
+        return self._replace(inputs=inputs, target=None if self.target is None else change(self.target))
 
     def copy(self) -> "Example":
         """A model may write its inputs, and the tracer takes one tensor under two names for one input."""
@@ -50,8 +54,17 @@ class Example(NamedTuple):
         return self.mapped(longer)
 
 
+def _key_of_target(keys: list[str], named: list[str]) -> str:
+    for fitting in ([key for key in keys if key not in named], [key for key in keys if key in _TARGETS]):
+        if len(fitting) == 1:
+            return fitting[0]
+    raise ValueError(
+        f"the loss needs one of the example's {', '.join(map(str, keys))} as its target: "
+        "call that one 'target'"
+    )
+
+
 def read_example(batch: Batch, model: nn.Module, has_loss: bool) -> Example:
-    """With a loss, the target is the last entry, or a dict's only one that `forward` does not name."""
     parameters = inspect.signature(model.forward).parameters
     named = [k for k, p in parameters.items() if p.kind not in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD)]
     if not isinstance(batch, Mapping | list | tuple | Tensor):
@@ -61,22 +74,27 @@ def read_example(batch: Batch, model: nn.Module, has_loss: bool) -> Example:
         if isinstance(batch, Mapping)
         else dict(enumerate([batch] if torch.is_tensor(batch) else batch))
     )
+    plain = [k for k, v in given.items() if isinstance(k, str) and isinstance(v, int | float | str | None)]
+    constants = {key: given.pop(key) for key in plain}
     for key, value in given.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"example[{key!r}] is a {type(value).__name__}, but must be a tensor")
     if len(given) < 1 + has_loss:
         raise ValueError(f"example has {len(given)} tensors, but needs an input{' and a target' * has_loss}")
-    strangers = [key for key in given if key not in named]
-    target = given.pop(strangers[0] if len(strangers) == 1 else list(given)[-1]) if has_loss else None
+    target = None
+    if has_loss:
+        target = given.pop(
+            _key_of_target(list(given), named) if isinstance(batch, Mapping) else len(given) - 1
+        )
     if not isinstance(batch, Mapping):
         names = [name for name in named if parameters[name].kind is not _Kind.KEYWORD_ONLY]
         names += [f"input{place}" for place in range(len(names), len(given))]
-        return Example(dict(zip(names, given.values(), strict=False)), target, by_keyword=False)
+        return Example(dict(zip(names, given.values(), strict=False)), target, False, {})
     for key in given:
         if not (isinstance(key, str) and key.isascii() and key.isidentifier()) or keyword.iskeyword(key):
             raise ValueError(f"example has the key {key!r}, which cannot name an argument")
     order = sorted(given, key=lambda key: named.index(key) if key in named else len(named))
-    return Example({key: given[key] for key in order}, target, by_keyword=True)
+    return Example({key: given[key] for key in order}, target, True, constants)
 
 
 def _leaves(output: Any) -> tuple[dict[str, Any], Callable[[list[Any]], Any]]:

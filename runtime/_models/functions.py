@@ -6,7 +6,7 @@ autograd can find from a trace of that backward. The job adds that function, tak
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
-from scriptoptim._models.recording import CHECKPOINTING, script_once, users_line
+from scriptoptim._models.recording import CHECKPOINTING, script_once, untraced, users_line
 from scriptoptim.scripted import traced
 
 
@@ -45,6 +45,22 @@ def _as_tuple(values: Any) -> tuple[Any, ...]:
     return values if isinstance(values, tuple) else (values,)
 
 
+def _is_linear(backward: Callable[..., tuple[Any, ...]], like: list[Tensor | None]) -> bool:
+    """A clip does nothing to small gradients. Powers of two keep the rounding as it is."""
+    generator = torch.Generator().manual_seed(0)
+    drawn = [each if each is None else torch.randn(each.shape, generator=generator).to(each) for each in like]
+    large = 2.0**6 if any(each is not None and each.dtype == torch.float16 for each in like) else -(2.0**20)
+    with torch.no_grad(), torch._C.DisableTorchFunction():
+        results = []
+        for scale in (1 / abs(large), large):
+            with torch.random.fork_rng(
+                [each.device for each in like if each is not None and each.is_cuda][:1]
+            ):
+                grads = backward(*(each if each is None else each * scale for each in drawn))
+            results.append([grad.double() / scale for grad in grads if isinstance(grad, Tensor)])
+        return all(not (a - b).norm() > 0.01 * a.norm() for a, b in zip(*results, strict=True))
+
+
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     if issubclass(cls, CheckpointFunction):
         raise ValueError(f"{CHECKPOINTING} ({users_line()})")
@@ -69,6 +85,11 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     for place in varying:
         given[place] = script_once(traced.free_variable)(outputs[place])
     backward = getattr(cls.backward, "__wrapped__", cls.backward)  # Without `once_differentiable`.
+    if not untraced(lambda: _is_linear(lambda *grads: _as_tuple(backward(context, *grads)), given)):
+        raise ValueError(
+            f"a job cannot keep the backward of {cls.__name__} ({users_line()}), which is not linear in its "
+            "gradient: to clip, pass max_grad_norm to the optimizer"
+        )
     pairs = zip(args, needed, _as_tuple(backward(context, *given)), strict=False)
     for arg, grad in [(arg, grad) for arg, is_needed, grad in pairs if is_needed and grad is not None]:
         for place in varying:

@@ -20,7 +20,9 @@ Results = dict[str, Tensor | None]
 def _results(model: nn.Module, loss: Any, batch: Example, params: dict[str, Tensor]) -> Results:
     batch = batch.copy()
     output = batch.call(model)
-    results: Results = {f"the output {name}".strip(): t.detach() for name, t in named_tensors(output).items()}
+    results: Results = {
+        f"the output {name}".strip(): t.detach().clone() for name, t in named_tensors(output).items()
+    }
     value = own_loss(output) if batch.target is None else loss(output, batch.target)
     if value is not None:
         results["the loss"] = value.detach()
@@ -58,7 +60,9 @@ def _compare(found: Results, wanted: Results, case: str) -> None:
     for name in {**wanted, **found}:
         is_gradient = name.startswith("the gradient")
         if difference := _difference(found.get(name), wanted.get(name), noise * is_gradient):
-            advice = ". A Function's backward must be linear in its gradient" * is_gradient
+            advice = ". If the first call sets the model up, call it once before you save" * (
+                "second" in case
+            )
             raise ValueError(f"the job differs from the model in {name}, {case}: {difference}{advice}")
 
 
@@ -101,12 +105,17 @@ def prove(job: Any, model: nn.Module, loss: Any, example: Example, labels: list[
     for training in (True, False):
         for rows, batch in cases:
             case = f"in {'training' if training else 'evaluation'} mode {rows}"
+            # A first call may set something up, and any call may leave a count for the next.
+            calls = [case, f"{case}, called a second time"][: 1 + (batch is example)]
             with before.in_mode(training):
-                wanted = _results(model, loss, batch, params)
+                wanted = [_results(model, loss, batch, params) for _ in calls]
             with before.in_mode(training), _job_in_mode(job, training):
-                try:
-                    found = _results(job.model, job.criterion, batch._replace(by_keyword=False), params)
-                except (jit.Error, RuntimeError) as error:
-                    cause = str(error).strip().splitlines()[-1].removeprefix("builtins.ValueError: ")
-                    raise ValueError(f"the job fails {case}, where the model does not: {cause}") from error
-            _compare(found, wanted, case)
+                for call, theirs in zip(calls, wanted, strict=True):
+                    try:
+                        found = _results(job.model, job.criterion, batch._replace(by_keyword=False), params)
+                    except (jit.Error, RuntimeError) as error:
+                        cause = str(error).strip().splitlines()[-1].removeprefix("builtins.ValueError: ")
+                        raise ValueError(
+                            f"the job fails {call}, where the model does not: {cause}"
+                        ) from error
+                    _compare(found, theirs, call)

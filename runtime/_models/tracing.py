@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from scriptoptim._models.example import Example, Output, as_eager, named_tensors, own_loss, scriptable
 from scriptoptim._models.functions import tracing_functions
 from scriptoptim._models.modes import Before
-from scriptoptim._models.recording import Recording
+from scriptoptim._models.recording import Recording, tracing_lengths, users_line
 from scriptoptim.scripted import jit
 
 # cpp/job/traced_mode.cpp knows such a module by these methods.
@@ -95,8 +95,12 @@ def _add_trace(
     before: Before,
 ) -> None:
     def recorded(*values: Any) -> Output:
-        with Recording(before), tracing_functions():
-            return _keeping_buffers(original, lambda: run(*values))
+        with Recording(before), tracing_functions(), tracing_lengths():
+            try:
+                return _keeping_buffers(original, lambda: run(*values))
+            except RuntimeError as error:  # The eager model has just run.
+                cause = str(error).strip().splitlines()[0]
+                raise ValueError(f"torch cannot trace the model ({users_line(error)}): {cause}") from error
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jit.TracerWarning)  # What they warn of has become a check.

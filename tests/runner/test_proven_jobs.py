@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import random
 from typing import NamedTuple
 
@@ -67,6 +68,11 @@ def clamped_through_data(net, x):
     return net.head(net.body(x))
 
 
+def assigned_through_data(net, x):
+    net.body.weight.data = net.body.weight.data.renorm(2, 0, 0.7)
+    return net.head(net.body(x))
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(context, x, scale):
@@ -99,6 +105,9 @@ KEPT = {
     "stochastic depth": stochastic_depth,
     "a buffer that is replaced": moving_average,
     "a write through .data": clamped_through_data,
+    "an assignment to .data": assigned_through_data,
+    "len": lambda net, x: net.head(x + torch.arange(len(x)).view(len(x), 1)),
+    "a pool over all rows": lambda net, x: net.head(x - nn.functional.max_pool1d(x.t(), x.size(0)).t()),
     "a branch that every batch takes": lambda net, x: net.head(x if x.isfinite().all() else x * 0),
     "a reversed gradient": lambda net, x: net.head(Reversed.apply(net.body(x), 0.5)),
     "a straight-through estimate": lambda net, x: RoundedProduct.apply(net.body(x), net.head.weight),
@@ -190,6 +199,19 @@ def test_an_output_s_loss_is_the_loss_and_the_rest_is_predicted(kind, save, runn
     torch.testing.assert_close(load_file(tmp_path / "out"), {"scores": expected.scores})
 
 
+class NamesItsLabels(nn.Linear):
+    def forward(self, x, mask=None, labels=None, twice=False, **unused):
+        return super().forward(x) * mask * (1 + twice)
+
+
+def test_a_dict_s_target_goes_by_its_name_and_a_constant_is_built_in(save):
+    model, (x, y), mask = NamesItsLabels(4, 2), batch(), torch.rand(6, 2)
+    job = save(model, {"x": x, "labels": y, "twice": True, "mask": mask})
+    torch.testing.assert_close(job.loss([x, mask, y]), nn.functional.mse_loss(model(x, mask, twice=True), y))
+    with pytest.raises(ValueError, match="one of the example's x, mask as its target"):
+        save(model, {"x": x, "mask": mask})
+
+
 def test_a_branch_that_was_frozen_fails_with_its_line(save):
     def signed(net, x):
         return net.head(x) if x[0, 0] > 0 else net.head(-x)
@@ -205,8 +227,27 @@ def counting(net, x):
     return net.head(x) * net.calls
 
 
+def set_up_once(net, x):
+    if not net.calls:
+        net.average.add_(x.mean(0))
+        net.calls = 1
+    return net.head(x - net.average)
+
+
+def warming_up(net, x):
+    return net.head(x) * min(1.0, net.average.add_(0.1)[0].item())
+
+
 REFUSED = {
-    r"one more row.*another number.*len\(x\)": lambda net, x: net.head(x) / len(x),
+    r"one more row.*another number.*math.sqrt": lambda net, x: net.head(x) / math.sqrt(x.size(0)),
+    r"another number.*new_tensor": lambda net, x: net.head(x) / x.new_tensor([x.size(0), 1]),
+    "a hook on a gradient": lambda net, x: (
+        (y := net.head(x)).requires_grad and y.register_hook(torch.tanh),
+        y,
+    )[1],
+    "a second time.*call it once before you save": set_up_once,
+    "a second time.*another number": warming_up,
+    r"cannot trace the model .*fill_": lambda net, x: net.head(x) * (x > 0).fill_(True)[0, 0],
     "branches on a random number": lambda net, x: net.head(x if torch.rand(()) < 0.95 else net.body(x)),
     "Python's or numpy's generator": lambda net, x: net.head(x) * random.random(),
     "attribute calls.*make it a buffer": counting,
@@ -214,9 +255,7 @@ REFUSED = {
         checkpoint(net.body, x, use_reentrant=False)
     ),
     "activation checkpointing": lambda net, x: checkpoint(net.head, net.body(x), use_reentrant=True),
-    "differs from the model in the gradient of body.weight.*linear": (
-        lambda net, x: net.head(job_models.Clipped.apply(net.body(x))) * 100
-    ),
+    "backward of Clipped.*not linear": lambda net, x: net.head(job_models.Clipped.apply(net.body(x))),
     "differs from the model in the output": lambda net, x: (
         net.head(x) + (torch._C._get_tracing_state() is None)
     ),

@@ -120,6 +120,14 @@ def test_peft_loads_an_exported_adapter(runner, tmp_path):
     assert not torch.allclose(tuned, before, atol=1e-2)
 
 
+def test_a_bf16_base_with_a_float32_adapter_accumulates(runner, tmp_path):
+    model, _, batch = stock_models.llama_with_lora()
+    for param in model.parameters():
+        param.data = param.data.normal_(std=0.1) if param.requires_grad else param.data.bfloat16()
+    job, file = saved(tmp_path / "job.pt", model, None, batch(3)), save_data(tmp_path / "data.pt", batch(13))
+    assert train(runner, job, file, job, "--batch-size", 4, "--accumulate", 2)[-1]["steps"] == 2
+
+
 def test_prefixes_rename_each_weight_once(runner, tmp_path):
     model, loss, batch = stock_models.weight_norm()
     export = ["export", saved(tmp_path / "job.pt", model, loss, batch(4)), "--out", out := tmp_path / "out"]

@@ -121,6 +121,27 @@ def test_a_skipped_step_leaves_the_buffers(opened, tmp_path):
     assert json.loads(text.value)["skipped"] == 1
 
 
+def test_no_write_replaces_the_job_by_its_export_or_by_nan(opened, tmp_path):
+    job, path = opened(job_models.mlp()), tmp_path / "job.pt"
+    before = path.read_bytes()
+    with pytest.raises(RuntimeError, match="which is the job"):
+        job.call("export", bytes(path), 0, None, c_size_t(0))
+    job.number("train_step", *views([job_models.x() * torch.nan, job_models.y()]))
+    for call in (("save", bytes(path)), ("export", bytes(tmp_path / "out"), 0, None, c_size_t(0))):
+        with pytest.raises(RuntimeError, match=r"cannot write.*parameter 0 is NaN"):
+            job.call(*call)
+    assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+def test_a_job_trains_the_caller_s_own_memory(opened):
+    model, x, y = job_models.mlp(), job_models.x(), job_models.y()
+    job, mine = opened(model, so.SGD, lr=1.0), [torch.zeros_like(param) for param in model.parameters()]
+    job.call("resume", *views(mine))
+    job.number("train_step", *views([x, y]))
+    nn.functional.mse_loss(model(x), y).backward()
+    torch.testing.assert_close(mine, [param - param.grad for param in model.parameters()])
+
+
 def test_an_optional_input_is_left_out_and_no_input_is_written(opened):
     model, x = job_models.OptionalInputs(), job_models.x()
     torch.testing.assert_close(

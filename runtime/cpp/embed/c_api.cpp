@@ -2,6 +2,8 @@
 
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
 
+#include <filesystem>
+
 #include "embed/c_arguments.h"
 #include "embed/c_calls.h"
 #include "embed/libtorch_version.h"
@@ -15,6 +17,14 @@ scriptoptim_status create(scriptoptim_optimizer** out, const Make& make) noexcep
     *given(out, "out") = nullptr;
     *out = new scriptoptim_optimizer{make()};
   });
+}
+
+// C has no way to say which of them a job is to train.
+std::vector<at::Tensor> in_place_of(const Optimizer& self, const DLTensor* const* views, size_t count) {
+  const std::vector<at::Tensor> fresh = params(views, count), old = self.params();
+  for (size_t i = 0; self.is_job() && i < std::min(count, old.size()); ++i)
+    fresh[i].set_requires_grad(old[i].requires_grad());
+  return fresh;
 }
 
 // The step checks the rows' numbers.
@@ -52,19 +62,21 @@ scriptoptim_status scriptoptim_make(const char* rule, const scriptoptim_group* g
 
 scriptoptim_status scriptoptim_load(const char* path, scriptoptim_kernel_choice kernel,
                                     scriptoptim_optimizer** out) {
-  return create(out, [&] { return Optimizer(given(path, "the path"), {.kernel = from_c::kernel(kernel)}); });
+  if (create(out, [&] { return Optimizer(given(path, "the path"), {.kernel = from_c::kernel(kernel)}); }))
+    return SCRIPTOPTIM_ERROR;
+  return guarded([&] { (*out)->loaded_from = std::filesystem::absolute(path); });
 }
 
 void scriptoptim_destroy(scriptoptim_optimizer* optimizer) { delete optimizer; }
 
 scriptoptim_status scriptoptim_bind(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
                                     size_t count) {
-  return with(optimizer, [&](Optimizer& self) { self.bind(from_c::params(params, count)); });
+  return with(optimizer, [&](Optimizer& self) { self.bind(in_place_of(self, params, count)); });
 }
 
 scriptoptim_status scriptoptim_resume(scriptoptim_optimizer* optimizer, const DLTensor* const* params,
                                       size_t count) {
-  return with(optimizer, [&](Optimizer& self) { self.resume(from_c::params(params, count)); });
+  return with(optimizer, [&](Optimizer& self) { self.resume(in_place_of(self, params, count)); });
 }
 
 scriptoptim_status scriptoptim_step(scriptoptim_optimizer* optimizer, const DLTensor* const* grads,
@@ -133,7 +145,10 @@ scriptoptim_status scriptoptim_describe(scriptoptim_optimizer* optimizer, const 
 }
 
 scriptoptim_status scriptoptim_save(scriptoptim_optimizer* optimizer, const char* path) {
-  return with(optimizer, [&](Optimizer& self) { self.save(given(path, "the path")); });
+  return with(optimizer, [&](Optimizer& self) {
+    optimizer->check_health(given(path, "the path"));
+    self.save(path);
+  });
 }
 
 }  // extern "C"

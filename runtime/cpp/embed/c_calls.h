@@ -4,6 +4,7 @@
 #include <cstdio>
 
 #include "embed/c_arguments.h"
+#include "job/health.h"
 
 struct scriptoptim_optimizer : scriptoptim::Optimizer {
   using Optimizer::step_evaluating;
@@ -15,7 +16,15 @@ struct scriptoptim_optimizer : scriptoptim::Optimizer {
         "the parameters are still the file's own copy; call scriptoptim_bind or scriptoptim_resume first");
   }
 
+  // A job that has been trained here is written only if the runner would write it.
+  void check_health(const std::string& path) const {
+    if (health)
+      scriptoptim::with_plain_errors([&] { health->check(module()); }, "cannot write " + path + ": ");
+  }
+
   bool has_shown_params = false;
+  std::string loaded_from = "";
+  std::optional<scriptoptim::Health> health = std::nullopt;
 };
 
 namespace scriptoptim::from_c {

@@ -4,6 +4,8 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/runtime/graph_executor.h>
 
+#include <filesystem>
+
 #include "deploy/weights.h"
 #include "embed/binding.h"
 #include "embed/c_calls.h"
@@ -115,6 +117,7 @@ scriptoptim_status scriptoptim_train_step(scriptoptim_optimizer* job, const DLTe
   return with_job(job, [&](Optimizer& self) {
     const at::AutoGradMode with_grad(true);
     start_training(self);
+    if (!job->health) job->health.emplace(self.module());
     // A step that fails or is skipped leaves the model's buffers as they were.
     ModelState before(self.module());
     const int64_t steps = self.steps();
@@ -162,7 +165,10 @@ scriptoptim_status scriptoptim_export(scriptoptim_optimizer* job, const char* pa
     std::vector<Renaming> renamings;
     for (const auto& [from, to] : array(prefixes, prefix_count, "prefixes"))
       renamings.push_back({given(from, "a prefix's from"), given(to, "a prefix's to")});
-    export_weights(self, given(path, "the path"), trainable != 0, renamings);
+    job->check_health(given(path, "the path"));
+    if (std::error_code none; std::filesystem::equivalent(path, job->loaded_from, none))
+      throw Error(c10::str("cannot export to ", path, ", which is the job"));
+    export_weights(self, path, trainable != 0, renamings);
   });
 }
 

@@ -140,6 +140,8 @@ class Trials {
         found.variances[i] = squared(all - found.values[i]) / (all.size(0) * (all.size(0) - 1));
     }
     in_halves_ |= looks_like_halves(runs[1].front());
+    // peft keeps an adapter in float32, whatever its base is.
+    for (const at::Tensor& param : model_of(job_).parameters()) in_halves_ |= param.element_size() == 2;
     return found;
   }
 
