@@ -8,6 +8,7 @@ from scriptoptim._optim import (
     LARS,
     LBFGS,
     SGD,
+    SOAP,
     Adadelta,
     Adafactor,
     Adagrad,
@@ -18,6 +19,7 @@ from scriptoptim._optim import (
     Lion,
     Muon,
     NAdam,
+    NorMuon,
     Optimizer,
     Prodigy,
     RAdam,
@@ -32,6 +34,7 @@ from scriptoptim._optim import BUILT_IN as _BUILT_IN
 from scriptoptim._optim.combined import combine
 from scriptoptim._optim.own.decorator import Rule, rule
 from scriptoptim.scripted.batch import Batch
+from scriptoptim.scripted.rules.newton_schulz import orthogonal
 
 __all__ = [
     "ASGD",
@@ -39,6 +42,7 @@ __all__ = [
     "LARS",
     "LBFGS",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "Adadelta",
     "Adafactor",
@@ -50,6 +54,7 @@ __all__ = [
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "RAdam",
@@ -62,6 +67,7 @@ __all__ = [
     "StableAdamW",
     "combine",
     "load",
+    "orthogonal",
     "rule",
     "save",
     "schedules",

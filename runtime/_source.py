@@ -6,13 +6,15 @@ annotations, that reads numbers from outside and returns an int on one path and 
 
 import ast
 import functools
+import hashlib
 import inspect
 import linecache
 import math
 import numbers
+import sys
 import uuid
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 
@@ -23,6 +25,16 @@ def define(name: str, source: str, namespace: dict[str, Any]) -> Any:
     scope = {**namespace, "__name__": "scriptoptim.generated"}
     exec(compile(source, filename, "exec"), scope)
     return scope[name]
+
+
+def define_module(source: str) -> ModuleType:
+    """For a script class, whose text torch looks for through its module."""
+    module = ModuleType(f"scriptoptim.generated{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    module.__file__ = filename = f"{module.__name__}.py"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    if sys.modules.setdefault(module.__name__, module) is module:
+        exec(compile(source, filename, "exec"), vars(module))
+    return sys.modules[module.__name__]
 
 
 def rewrite(function: Callable[..., Any], types: list[str], to_float: bool) -> tuple[str, dict[str, Any]]:

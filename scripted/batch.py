@@ -62,6 +62,10 @@ class Traits(NamedTuple):
     required: list[str]
     # Whether it picks a tensor by its place in the batch, as a rule does that expects only one.
     picks_tensors: bool
+    # Whether it has the option `ema_decay`.
+    keeps_average: bool
+    # Whether it writes only float32 or float64 state, so that nothing need be rounded and written back.
+    only_measures: bool
     # The rest is what `own/examine.py` finds out about a user's rule.
     # Whether `init` may return the parameter itself, as `param.float()` does, or one tensor twice.
     copies_first_state: bool
@@ -76,5 +80,10 @@ class Traits(NamedTuple):
 
 
 def is_elementwise(traits: Traits) -> bool:
-    """Whether tensors may be packed, cut into blocks, stepped by rows, viewed as reals or sharded."""
+    """Whether tensors may be packed, cut into blocks, stepped by rows, or viewed as reals."""
     return traits.reach == "element"
+
+
+def needs_other_ranks(traits: Traits) -> bool:
+    """Whether a shard may need more than its own elements."""
+    return not is_elementwise(traits) or traits.sums_over_all or traits.starts_from_whole

@@ -30,8 +30,8 @@ class Constructor(NamedTuple):
     settings: list[str]
     storage: list[str]
     rounds_at_random: bool
-    # The option that calls for another engine when it leaves its default, if there is one.
-    variant: str
+    # The options that call for another engine when they leave their defaults.
+    variants: list[str]
     schedule_keys: list[str]
 
 
@@ -54,7 +54,7 @@ class OptionsMaker(nn.Module):
     def _check(self, options: dict[str, float], known: list[str], with_ranges: list[str]) -> None:
         own = self.constructor
         for name, value in options.items():
-            if name not in known:
+            if name not in known and not (name.startswith("ns_") and name.rstrip("0123456789") in known):
                 raise ValueError(f"{own.name} has no option '{name}'; it has {', '.join(own.names)}")
             if math.isnan(value):
                 raise ValueError(f"option '{name}' cannot be NaN")
@@ -87,7 +87,7 @@ class OptionsMaker(nn.Module):
         for group in groups:
             # As in torch.optim, a group's own options are held to no range, and nothing is derived from them.
             self._check(
-                group, own.names + own.schedule_keys if scheduled else own.names, own.storage + [own.variant]
+                group, own.names + own.schedule_keys if scheduled else own.names, own.storage + own.variants
             )
             for name in group.keys():
                 if name in own.settings:
@@ -97,11 +97,20 @@ class OptionsMaker(nn.Module):
             all_options.append(defaults.copy())
             all_options[-1].update(group)
             choose_rounding(all_options[-1], own.rounds_at_random)
-        engine, usual = own.name, own.defaults.get(own.variant, 0.0)
-        if any([options.get(own.variant, usual) != usual for options in all_options + [defaults]]):
-            engine += "." + own.variant
+        engine = own.name
+        for name in own.variants:
+            usual = own.defaults[name]
+            if engine == own.name and any(
+                [each.get(name, usual) != usual for each in all_options + [defaults]]
+            ):
+                engine += "." + name
+            if engine != own.name:
+                for options in all_options:
+                    options.setdefault(name, usual)
+        if any(["ema_decay" in options for options in all_options]):
+            engine += ".ema_decay"
             for options in all_options:
-                options.setdefault(own.variant, usual)
+                options.setdefault("ema_decay", 0.0)
         settings: dict[str, float] = {}
         for name, value in given.items():
             if name in own.settings:

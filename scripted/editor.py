@@ -12,6 +12,7 @@ from scriptoptim.scripted.part import Part
 from scriptoptim.scripted.protocols import OnDevice, Schedule
 from scriptoptim.scripted.state.arranging import Arrangement, arrange
 from scriptoptim.scripted.state.making import check_state
+from scriptoptim.scripted.state.shards import Shard
 from scriptoptim.scripted.step import dispatch
 from scriptoptim.scripted.step.checks import check_param
 
@@ -244,7 +245,7 @@ class Editor(Stepper):
         """
         self.add_groups(0, options)
         store, places, count = self._part().store, list(range(len(params))), len(params)
-        shards: dict[int, bool] = {}
+        shards: dict[int, Shard] = {}
         edits: dict[int, dict[str, Tensor]] = {}
         self.arrange(
             Arrangement(
@@ -268,7 +269,7 @@ class Editor(Stepper):
                 check_param(store, index)
                 steppable.append(index)
         self.engine.use_average(False)
-        if eager:
+        if eager and not store.traits.keeps_average:
             self.make_state(steppable)
 
     @export
@@ -280,6 +281,20 @@ class Editor(Stepper):
                 check_param(part.store, index)
                 check_state(part.store, part.rule, part.kernels.schemas, index)
             part.make_state(indices)
+
+    @export
+    def whole_shapes(self, index: int) -> dict[str, list[int]]:
+        """Of a shard's entries of state."""
+        part, shapes = self._part(), {"": [index]}
+        shapes.clear()
+        with self.engine.shared.lock:
+            store = part.store
+            for entry in part.kernels.schemas.of_whole(
+                store, part.rule, index, store.options[store.groups[index]]
+            ):
+                shape = entry.shape
+                shapes[entry.name] = store.shards[index].whole_shape if shape is None else shape
+        return shapes
 
     @export
     def get_progress(self) -> dict[str, list[float]]:

@@ -13,7 +13,7 @@ from scriptoptim.scripted.lock import Lock
 from scriptoptim.scripted.part import Part, PartModule
 from scriptoptim.scripted.ranges import check_range
 from scriptoptim.scripted.state.arranging import bind
-from scriptoptim.scripted.step import averages, dispatch
+from scriptoptim.scripted.step import averages, dispatch, moving_average
 from scriptoptim.scripted.step.checks import check_replacement
 from scriptoptim.scripted.step.gpu_step import Gpu
 from scriptoptim.scripted.step.local_step import check, check_count, measure
@@ -107,9 +107,12 @@ class Engine(nn.Module):
         with self.shared.lock:
             for part in self._parts():
                 averaging = part.averaging
-                params.extend(
-                    part.store.params if averaging is None else averages.averages(part.store, averaging)
-                )
+                if averaging is not None:
+                    params.extend(averages.averages(part.store, averaging))
+                elif part.store.traits.keeps_average:
+                    params.extend(moving_average.averages(part.store))
+                else:
+                    params.extend(part.store.params)
         return params
 
     @export
@@ -120,6 +123,9 @@ class Engine(nn.Module):
             if averaging is not None:
                 with self.shared.lock:
                     averages.use_average(part.store, averaging, on)
+            elif part.store.traits.keeps_average:
+                with self.shared.lock:
+                    moving_average.use_average(part.store, on)
 
     @export
     def grad_norm(self) -> Tensor | None:

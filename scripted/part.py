@@ -20,6 +20,7 @@ from scriptoptim.scripted.protocols import (
     Search,
 )
 from scriptoptim.scripted.state.store import Store
+from scriptoptim.scripted.step import moving_average
 from scriptoptim.scripted.step.counting import count_idle
 from scriptoptim.scripted.step.kernels import Kernels
 
@@ -52,6 +53,21 @@ class OptionalStages(Protocol):
         pass
 
     def adapt(self, grads: list[Tensor | None], factor: float, divisor: Tensor | None) -> None:
+        pass
+
+    def advance_groups(self, totals: list[float]) -> None:
+        pass
+
+    def totals(self, grads: list[Tensor | None], factor: float) -> list[float]:
+        pass
+
+    def check_in_training(self) -> None:
+        pass
+
+    def set_averages_aside(self, sparse: list[int], new: list[int], steps: int) -> dict[int, Tensor]:
+        pass
+
+    def mend_averages(self, aside: dict[int, Tensor], steps: int) -> None:
         pass
 
     def count_idle(self, grads: list[Tensor | None]) -> None:
@@ -115,25 +131,41 @@ class Part:
         return total
 
     def adapt(self, grads: list[Tensor | None], factor: float, divisor: Tensor | None) -> None:
-        store, native, adapting = self.store, self.kernels.native, self.adapting
+        none: list[float] = []
+        self.advance_groups(none)
+        if self.store.traits.sums_over_all:  # The sums wait for a GPU anyway.
+            self.advance_groups(self.totals(grads, _waited_for(factor, divisor)))
+
+    def advance_groups(self, totals: list[float]) -> None:
+        adapting = self.adapting
+        assert adapting is not None
+        adapting._advance_groups(totals, self.store.options)
+        self.store.options_revision += 1
+
+    def totals(self, grads: list[Tensor | None], factor: float) -> list[float]:
+        native, adapting = self.kernels.native, self.adapting
         assert adapting is not None
         totals: list[float] = []
-        adapting._advance_groups(totals.copy(), store.options)
-        store.options_revision += 1
-        if store.traits.sums_over_all:
-            factor = _waited_for(factor, divisor)  # The sums wait for a GPU anyway.
-            if native is None:
-                rest = list(range(len(grads)))
-            else:
-                totals, rest = native.totals(store, grads, factor)
-            adapting._advance_groups(
-                self.kernels.portable.totals(store, adapting, grads, rest, factor, totals), store.options
-            )
-            store.options_revision += 1
+        if native is None:
+            rest = list(range(len(grads)))
+        else:
+            totals, rest = native.totals(self.store, grads, factor)
+        return self.kernels.portable.totals(self.store, adapting, grads, rest, factor, totals)
+
+    def check_in_training(self) -> None:
+        moving_average.check_in_training(self.store)
+
+    def set_averages_aside(self, sparse: list[int], new: list[int], steps: int) -> dict[int, Tensor]:
+        return moving_average.set_aside(self.store, sparse, new, steps)
+
+    def mend_averages(self, aside: dict[int, Tensor], steps: int) -> None:
+        moving_average.mend(self.store, aside, steps)
 
     def count_idle(self, grads: list[Tensor | None]) -> None:
         if self.store.traits.counts_every_step:
             count_idle(self.store, grads)
+        if self.store.traits.keeps_average:
+            moving_average.follow_idle(self.store, grads)
 
     def advance_schedule(self) -> None:
         schedule = self.schedule
@@ -230,6 +262,21 @@ class RuleGraph(nn.Module):
 class PartModule(RuleGraph):
     """A part as hosts see it. Unlike a script class, a module can be handed from Python to another engine."""
 
-    def __init__(self, part: Part) -> None:
-        super().__init__(part.rule)
+    def __init__(self, rule: Rule, part: Part) -> None:
+        super().__init__(rule)
         self.part = part
+
+
+class AveragedPartModule(PartModule):
+    """Its graphs are those of `AveragedRule`, with the rule inlined."""
+
+    @export
+    def _init(self, param: Tensor, options: dict[str, float]) -> dict[str, Tensor]:
+        return moving_average.with_average(self.concrete_rule.init(param, options), param, options)
+
+    @export
+    def _update(self, batch: Batch, options: dict[str, float]) -> None:
+        if hasattr(self.concrete_rule, "_measure_all"):
+            batch.totals = self.concrete_rule._measure_all(batch, options)
+        self.concrete_rule.update(batch, options)
+        moving_average.follow(batch, options)

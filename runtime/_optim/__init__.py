@@ -15,7 +15,8 @@ from scriptoptim._optim.classes.adaptive import Adadelta, Adagrad, RMSprop, RowW
 from scriptoptim._optim.classes.layerwise import LAMB, LARS
 from scriptoptim._optim.classes.lbfgs import LBFGS
 from scriptoptim._optim.classes.lion import Lion
-from scriptoptim._optim.classes.matrix import Adafactor, Muon
+from scriptoptim._optim.classes.matrix import SOAP, Adafactor
+from scriptoptim._optim.classes.muon import Muon, NorMuon
 from scriptoptim._optim.classes.sgd import ASGD, SGD
 from scriptoptim._optim.classes.tuning_free import Prodigy, ScheduleFreeAdamW
 
@@ -45,5 +46,7 @@ BUILT_IN: dict[str, type[Optimizer]] = {
         ScheduleFreeAdamW,
         Prodigy,
         RowWiseAdagrad,
+        NorMuon,
+        SOAP,
     )
 }

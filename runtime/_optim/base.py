@@ -17,9 +17,11 @@ from scriptoptim._optim.driver import Driver, Grads
 from scriptoptim._optim.settings import Common, Settings
 from scriptoptim._optim.spec import Spec
 from scriptoptim._optim.state_dicts import load_with_hooks
+from scriptoptim._optim.sync.aliases import has_shards
 from scriptoptim._optim.sync.mirror import Mirror
 from scriptoptim._optim.values import Group
 from scriptoptim.scripted import jit
+from scriptoptim.scripted.batch import needs_other_ranks
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -100,7 +102,10 @@ class Optimizer(_Torch):
         """Raises what torch.optim raises for parameters that the rule cannot take."""
 
     def _make_eager_state(self, first_group: int) -> None:
-        if self._spec.eager_state:
+        # An average must begin with the first step, and a shard's state may need the other ranks.
+        traits = self._mirror.template.traits
+        needs_ranks = needs_other_ranks(traits) and any(has_shards(g["params"]) for g in self.param_groups)
+        if self._spec.eager_state and not traits.keeps_average and not needs_ranks:
             self._driver.sync()
             first = sum(len(group["params"]) for group in self.param_groups[:first_group])
             steppable = [
@@ -189,6 +194,21 @@ class Optimizer(_Torch):
     def module(self) -> jit.ScriptModule:
         """The engine, which shares parameters and state with this optimizer."""
         return self._driver.hand_out()
+
+    def eval_params(self) -> list[Tensor]:
+        """The weights to evaluate and to deploy: the parameters, or copies of the average that is kept."""
+        with self._driver.mirrors[0].hub.lock:
+            self._driver.sync()
+            listings = [mirror.states.view.listing for mirror in self._driver.mirrors]
+            weights = iter(self._driver.engine.eval_params())
+        return [each.aliases.shown(next(weights), param) for each in listings for param in each.params]
+
+    def use_average(self, on: bool) -> None:
+        """Puts `eval_params()` into the parameters, or puts back the weights that training goes on from."""
+        with self._driver.mirrors[0].hub.lock:
+            self._driver.sync()
+            self._driver.engine.use_average(on)
+            self._driver.pull()
 
     def step(self, closure: Callable[[], Any] | None = None, *, grads: Grads | None = None) -> Any:
         """Takes one step, from `.grad` or from `grads`: one entry per parameter, groups in order."""

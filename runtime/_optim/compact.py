@@ -33,7 +33,7 @@ def _expand_entry(entry: dict[str, Any], param: Tensor, states: States, narrowed
     dtype = torch.float32 if wider else param.dtype
     widen = functools.partial(_widened, dtype=dtype)
     if has_shards([param]):
-        from scriptoptim._optim.sync.shards import on_shards
+        from scriptoptim._optim.shards.layout import on_shards
 
         widen = functools.partial(on_shards, widen)
     entry, names = entry.copy(), coded.coded_names(tensors)

@@ -65,6 +65,7 @@ class Driver:
         # What follows from the mirrors' listings, as they were last seen.
         self._listings = dict.fromkeys(mirrors, Listing([], [], [], 0, DIRECT))
         self.params: list[Tensor] = []
+        self._has_shards = False
         self._sharded_step: Any = None
         self._gathers = False
 
@@ -106,11 +107,8 @@ class Driver:
             listings = [mirror.states.view.listing for mirror in self.mirrors]
             self.stepper.number_parameters()
         params = [param for listing in listings for param in listing.params]
-        self._sharded_step, self._is_checked = None, False
-        if any(listing.aliases is not DIRECT for listing in listings) and has_shards(params):
-            from scriptoptim._optim.sync.shards import ShardedStep
-
-            self._sharded_step = ShardedStep(self.engine, params)
+        self._has_shards = any(listing.aliases is not DIRECT for listing in listings) and has_shards(params)
+        self._is_checked = False
         # Only the native library can read `.grad`, and an alias has none.
         self._gathers = all(m.native for m in self.mirrors) and all(
             each.aliases is DIRECT for each in listings
@@ -192,14 +190,21 @@ class Driver:
             wrappers.check(self._split, mirror)  # type: ignore[arg-type]
         self._is_checked = True
 
+    def _across_shards(self) -> Any:
+        from scriptoptim._optim.shards.step import ShardedStep
+
+        if self._sharded_step is None or not self._sharded_step.holds():
+            self._sharded_step = ShardedStep(self.engine, self.mirrors, self.params)
+        return self._sharded_step
+
     def _step(self, given: list[Tensor | None] | None, grad_scale: float) -> int:
         """Returns the engine's revision, or -1 if it is not known."""
         if not self._is_checked:
             self._check_wrapper()
-        if self._sharded_step or (self._summed_step and self.engine._needs_norm()):
+        if self._has_shards or (self._summed_step and self.engine._needs_norm()):
             if self.stepper.has_moved():
                 self._rebuild()
-            across_ranks: Any = self._sharded_step or self._summed_step
+            across_ranks: Any = self._across_shards() if self._has_shards else self._summed_step
             across_ranks(list(map(_GRAD, self.params)) if given is None else given, grad_scale)
             return -1
         step = self.stepper.step if self.mirrors[0].hub.handed_out else self._step_unlocked
@@ -242,13 +247,15 @@ class Driver:
         if not all(
             m.template.traits.takes_dense and not hasattr(m.spec.rule, "_moved_weights") for m in self.mirrors
         ):
-            for (
-                mirror
-            ) in self.mirrors:  # Such a rule would refuse dense gradients, or a step before `train()`.
-                params = mirror.states.view.listing.params
-                mirror.editor.make_state(
-                    [index for index, param in enumerate(params) if param.grad is not None]
-                )
+            # Such a rule would refuse dense gradients, or a step before `train()`.
+            listings = [mirror.states.view.listing for mirror in self.mirrors]
+            wanted = [
+                [i for i, param in enumerate(each.params) if param.grad is not None] for each in listings
+            ]
+            if self._has_shards:
+                self._across_shards().make_state(wanted)
+            for mirror, indices in zip(self.mirrors, wanted, strict=True):
+                mirror.editor.make_state(indices)
             return True
         before = [(m.editor, m.editor.get_options()[0], m.editor.get_progress()) for m in self.mirrors]
         self._step(None, 1.0)

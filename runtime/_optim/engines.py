@@ -22,26 +22,27 @@ from scriptoptim.scripted.control import Control
 from scriptoptim.scripted.editor import Editor, Stepper
 from scriptoptim.scripted.engine import Engine, Shared
 from scriptoptim.scripted.lock import Lock
-from scriptoptim.scripted.part import Part, PartModule, RuleGraph
+from scriptoptim.scripted.part import AveragedPartModule, Part, PartModule, RuleGraph
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.step.gpu_step import Gpu
+from scriptoptim.scripted.step.moving_average import AveragedFused, AveragedRule
 
 _script_once = functools.cache(jit.script)
 
 
-def _instance(cls: type | None) -> Any:
+def _instance(cls: type | None, *arguments: Any) -> Any:
     if cls is None:
         return None
     (compile_rule if is_users(cls) else _script_once)(cls)
-    return cls()
+    return cls(*arguments)
 
 
 @functools.cache
 def traits_of(rule: type, name: str) -> Traits:
     """What the rule declares as class attributes, and the reach of its graph."""
     module, matrices_only = jit.script(RuleGraph(_instance(rule))), getattr(rule, "_matrices_only", False)
-    # Such a rule stacks tensors only to save calls, which its graph does not show.
-    reach = "tensor" if matrices_only else reach_of(module)
+    # Such a rule lists or stacks tensors only to save calls, which its graph does not show.
+    reach = "tensor" if matrices_only or hasattr(rule, "_by_tensor") else reach_of(module)
     scalars = {"step": 0.0, **getattr(rule, "scalars", {})}
     traits = Traits(
         name=name,
@@ -53,16 +54,18 @@ def traits_of(rule: type, name: str) -> Traits:
         scalar_names=list(scalars),
         scalar_starts=[float(start) for start in scalars.values()],
         counts_every_step=getattr(rule, "_counts_every_step", False),
-        sums_over_all=getattr(rule, "_sums_over_all", False),
+        sums_over_all=hasattr(rule, "_sums_over_all"),
         weights=list(getattr(rule, "weights", ())),
         never_negative=list(getattr(rule, "never_negative", ())),
         cancelling=list(getattr(rule, "_cancelling", ())),
         picks_tensors=picks_tensors(update_graph(module)),
+        keeps_average=False,
+        only_measures=getattr(rule, "_only_measures", False),
         required=required_state(module),
         copies_first_state=False,
         needs_all_rows=False,
         starts_from_whole=False,
-        thresholds=[],
+        thresholds=list(getattr(rule, "_thresholds", ())),
         entries=[],
     )
     return examined(rule, module, traits) if is_users(rule) else traits
@@ -84,13 +87,20 @@ def template_of(spec: Spec) -> Template:
         _script_once(cls)
     traits, numbers = traits_of(spec.rule, spec.name), settings.encode({})
     common = {name: numbers.pop(name) for name in settings.ASSIGNABLE}
+    rule, fused = _instance(spec.rule), _instance(spec.fused)
+    adapting, averaging = (
+        rule if hasattr(rule, name) else None for name in ("_advance_groups", "_moved_weights")
+    )
+    stepping, kind = rule, PartModule
+    if spec.keeps_average:
+        entries = [*traits.entries, "ema_param", "training_param"]
+        traits = traits._replace(keeps_average=True, weights=[*traits.weights, "ema_param"], entries=entries)
+        stepping, kind = _instance(AveragedRule, rule), AveragedPartModule
+        fused = fused and _instance(AveragedFused, fused)
     with torch.device("cpu"), torch.inference_mode(False):  # For the engine's own tensors.
-        store, rule = Store(traits, spec.all_ranges, numbers, list(settings.STORAGE)), _instance(spec.rule)
-        adapting, averaging = (
-            rule if hasattr(rule, name) else None for name in ("_advance_groups", "_moved_weights")
-        )
-        part = Part(store, rule, _instance(spec.fused), _instance(spec.search), adapting, averaging, None)
-        editor = jit.script(Editor(Engine(Shared(Control(common, list(settings.FLAGS))), [PartModule(part)])))
+        store = Store(traits, spec.all_ranges, numbers, list(settings.STORAGE))
+        part = Part(store, stepping, fused, _instance(spec.search), adapting, averaging, None)
+        editor = jit.script(Editor(Engine(Shared(Control(common, list(settings.FLAGS))), [kind(rule, part)])))
     return Template(editor, sources_of(editor)[0], traits, Translator(spec.entries, traits, spec.rule()))
 
 

@@ -16,13 +16,16 @@ from scriptoptim.scripted.rules.prodigy import Prodigy
 Entry = dict[str, Any]
 
 # timm's names for our options.
-_RENAMED = {"max_lr_snapshot": "max_lr", "caution": "cautious"}
+_RENAMED = {"max_lr_snapshot": "max_lr", "caution": "cautious", "weight_decouple": "decoupled_weight_decay"}
 # Other packages' switches, and the value that a rule with no such option amounts to.
 _ASSUMED = {
     **dict.fromkeys(("bias_correction", "correct_bias", "weight_decouple"), True),
     **dict.fromkeys(("amsgrad", "caution", "corrected_weight_decay", "decouple_lr", "fixed_decay"), False),
+    **dict.fromkeys(("cautious", "stable_adamw"), False),
     "clipping_threshold": None,
 }
+# An option that shows another rule, whose state has the same names.
+_OTHERS_OPTIONS = {"StableAdamW": "amsgrad", "ScheduleFreeAdamW": "silent_sgd_phase"}
 # What optimi keeps beside the state. Its compensation is less than a weight's last bit.
 _OPTIMIS_OWN = ("kahan_comp", "eps_sq", "mean_square", "group")
 
@@ -35,6 +38,15 @@ def _group(mirror: Mirror, index: int, saved: Group) -> Group:
     for key, names in spec.codec.parts.items():
         if key in known and key not in group and all(name in group for name in names):
             group[key] = tuple(map(group.pop, names))
+    option = "momentum" if "betas" in known and "betas" not in group else _OTHERS_OPTIONS.get(spec.name)
+    if spec.built_in and option in group and option not in live:
+        raise ValueError(f"group {index} of the state dict has the option {option}: it is not {spec.name}'s")
+    limit = group.get("max_grad_norm")
+    if isinstance(limit, int | float) and limit != mirror.settings()["max_grad_norm"]:
+        raise ValueError(
+            f"group {index} of the state dict clips its gradients: "
+            f"build the optimizer with max_grad_norm={limit}"
+        )
     for theirs, ours in _RENAMED.items():
         value = group.pop(theirs, None) if theirs not in known and ours in known else None
         if value or (value is not None and ours in live):
@@ -56,6 +68,16 @@ def _unflatten_prodigys(entry: Entry, param: Tensor, is_sliced: bool) -> None:
             entry.update(s=sums.reshape(param.shape), p0=first.reshape(param.shape))
 
 
+def _flatten_soaps(entry: Entry) -> None:
+    """pytorch-optimizer has lists, with an empty one for a dimension that it leaves alone."""
+    if "Q" in entry:
+        for name in ("GG", "Q"):
+            entry.update((f"{name}_{dim}", each) for dim, each in enumerate(entry.pop(name)) if len(each))
+        for name in ("precondition_frequency", "shampoo_beta"):
+            entry.pop(name, None)
+        entry["has_bases"] = 1.0
+
+
 def as_ours(mirror: Mirror, state_dict: StateDict) -> StateDict:
     """It shares the tensors, and writes nothing."""
     state, groups, traits = dict(state_dict["state"]), [], mirror.template.traits
@@ -73,6 +95,8 @@ def as_ours(mirror: Mirror, state_dict: StateDict) -> StateDict:
                 entry["step"] = step
             if traits.name == "Prodigy":
                 _unflatten_prodigys(entry, param, mirror.spec.rule is not Prodigy)
+            if traits.name == "SOAP":
+                _flatten_soaps(entry)
             state[key] = entry
     return {**state_dict, "state": state, "param_groups": groups}
 
@@ -110,7 +134,11 @@ def check_entries(
     for index, (entry, own, other) in enumerate(zip(entries, tensors, notes, strict=True)):
         # Other keys alone may be user code's notes on a parameter that has not been stepped yet.
         if other and (own or "step" in entry or "momentum_buffer" in other):
-            taken = {key.removesuffix("_scale") for key in own} - {"master_param"}
+            taken = {key.removesuffix("_scale") for key in own} - {
+                "master_param",
+                "ema_param",
+                "training_param",
+            }
             others = {key.removesuffix("_codes") for key in other}
             is_anothers = any(taken <= keys and keys & others for keys in _keys_of_built_in_rules())
             if is_anothers or (not own and translator.rule.init(torch.ones(1, 1, device="cpu"), options)):

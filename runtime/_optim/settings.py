@@ -20,8 +20,8 @@ from scriptoptim.scripted.ranges import Range, bounded, check_range, one_of
 
 class Declared(NamedTuple):
     # "engine": it holds for all parts of a combination, and may be assigned between steps. "part": it holds
-    # for one optimizer's groups, and is fixed when that is built. "group": it says how a group's numbers are
-    # stored. A group has it only if asked to, and a checkpoint leaves it.
+    # for one optimizer's groups, and is fixed when that is built. "group": it says which numbers a group
+    # keeps, or how. A group has it only if asked to, and a checkpoint leaves it.
     scope: Literal["engine", "part", "group"]
     # The engine's number for each value that is none. The first is the default.
     words: Mapping[Any, float]
@@ -71,6 +71,7 @@ class Common(TypedDict, total=False):
         torch.dtype | Literal["8bit"] | None, Declared("group", _BITS, wanted="8, 16 or 32 bits, or 0")
     ]
     stochastic_rounding: Annotated[bool | None, Declared("group", _FLAG)]
+    ema_decay: Annotated[float | None, Declared("group", {None: 0.0}, bounded(least=0, most=1))]
 
 
 DECLARED: dict[str, Declared] = {

@@ -24,8 +24,7 @@ _USUAL = {
 
 
 class Variant(NamedTuple):
-    """An option that calls for another rule when it leaves its default, as it changes what an update
-    reads."""
+    """An option that calls for another rule when it leaves its default."""
 
     option: str
     default: Any
@@ -39,7 +38,10 @@ class Spec:
     rule: type
     fused: type | None = None
     search: type | None = None
-    variant: Variant | None = None
+    # The rule of each serves the later ones too.
+    variants: tuple[Variant, ...] = ()
+    # Whether the step also keeps a moving average, for the groups that have an `ema_decay`.
+    keeps_average: bool = False
     codec: Codec = field(default_factory=Codec)
     entries: Entries = field(default_factory=Entries)
     # By the engine's names. As in torch.optim, they hold for the constructor's arguments and not for a
@@ -90,35 +92,42 @@ class Spec:
 
     def encode(self, group: Group, keys: Iterable[str]) -> Options:
         """Refuses what this rule cannot do at all."""
-        if (
-            self.variant
-            and (value := group.get(name := self.variant.option, self.variant.default))
-            != self.variant.default
-        ):
-            raise ValueError(
-                f"a group has {name}={value!r}, but the optimizer was built without: "
-                f"build one with {name}={value!r}, and load_state_dict"
-            )
         options = self.codec.encode(group, keys) | self.codec.storage(group)
+        lacking = [name for name, default, _ in self.variants if group.get(name, default) != default]
+        if self.keeps_average:
+            options.setdefault("ema_decay", 0.0)
+        elif options.get("ema_decay"):
+            lacking.append("ema_decay")
+        for name in lacking:
+            raise ValueError(
+                f"a group has {name}={group[name]!r}, but the optimizer was built without: "
+                f"build one with {name}={group[name]!r}, and load_state_dict"
+            )
         for name in settings.STORAGE:
             if name in options:
                 check_range(self.all_ranges[name], name, options[name])
         return options
 
     @functools.cached_property
-    def of_variant(self) -> "Spec":
-        assert self.variant
-        return replace(self, rule=self.variant.rule, fused=None, variant=None)
+    def of_variants(self) -> dict[str, "Spec"]:
+        return {
+            variant.option: replace(self, rule=variant.rule, fused=None, variants=self.variants[:place])
+            for place, variant in enumerate(self.variants)
+        }
+
+    @functools.cached_property
+    def with_average(self) -> "Spec":
+        return replace(self, keeps_average=True)
 
     def chosen_for(self, groups: list[Group]) -> "Spec":
-        """Itself or, if a group asks for it, its variant's. All groups then get that option."""
-        if self.variant:
-            name, default, _ = self.variant
-            if any(group.get(name, default) != default for group in groups):
-                for group in groups:
-                    group.setdefault(name, default)
-                return self.of_variant
-        return self
+        """Itself or what the groups ask for. All of them then get the options that a variant reads."""
+        spec = self
+        for name, default, _ in self.variants:
+            if spec is self and any(group.get(name, default) != default for group in groups):
+                spec = self.of_variants[name]
+            for group in groups if spec is not self else ():
+                group.setdefault(name, default)
+        return spec.with_average if any(group.get("ema_decay") is not None for group in groups) else spec
 
 
 def arguments(local_names: dict[str, Any]) -> Group:

@@ -38,7 +38,7 @@ def options_maker(cls: type[Optimizer]) -> jit.ScriptModule:
         settings=list(settings.NUMBERS),
         storage=list(settings.STORAGE),
         rounds_at_random=codec.rounds_at_random,
-        variant=spec.variant.option if spec.variant else "",
+        variants=list(spec.of_variants),
         schedule_keys=list(schedules.Schedule._group_keys),
     )
     scripted: jit.ScriptModule = jit.script(
@@ -52,8 +52,9 @@ def built_in_templates() -> dict[str, Template]:
     specs = {}
     for name, cls in BUILT_IN.items():
         specs[name] = spec = cls._spec
-        if spec.variant:
-            specs[f"{name}.{spec.variant.option}"] = spec.of_variant
+        specs.update((f"{name}.{option}", own) for option, own in spec.of_variants.items())
+    averaging = {name: spec for name, spec in specs.items() if not hasattr(spec.rule, "_moved_weights")}
+    specs.update((f"{name}.ema_decay", spec.with_average) for name, spec in averaging.items())
     return {name: template_of(spec) for name, spec in specs.items()}
 
 

@@ -147,6 +147,7 @@ class Portable:
                 update = Update(
                     RuleCalls(rule, fused, store, cohort.group, cohort.keys, cohort.scalars, factor, divisor)
                 )
+                update.writes = not store.traits.only_measures
                 if update.stochastic and update.options.get("state_dtype", 0.0) == 0.0:
                     update.compact = _has_halves(store, cohort)
                 for pack in cohort.packs:

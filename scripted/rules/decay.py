@@ -1,6 +1,7 @@
-"""The two kinds of weight decay."""
+"""The kinds of weight decay."""
 
 import torch
+from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch, Tensors
 
@@ -35,3 +36,8 @@ def decay_by_rate(options: dict[str, float]) -> float:
     if options["decouple_lr"] != 0.0:
         scale = scale / options["max_lr"] if options["max_lr"] > 0.0 else 1.0
     return scale * options["weight_decay"]
+
+
+def shrink_cautiously(p: Tensor, u: Tensor, share: float) -> None:
+    """Chen et al., 2025: only where `u`, which the step subtracts, draws the weight towards zero too."""
+    p.sub_(p * (u * p >= 0.0).to(p.dtype), alpha=share)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.decay import decay_by_rate
+from scriptoptim.scripted.rules.decay import decay_by_rate, shrink_cautiously
 
 
 class Lion:
@@ -20,7 +20,10 @@ class Lion:
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
         for p, g, m in zip(batch.params, batch.grads, batch.state["exp_avg"]):
-            if options["weight_decay"] != 0.0:
+            u = m.lerp(g, 1.0 - options["beta1"]).sign_()
+            if options["cautious_weight_decay"] != 0.0:
+                shrink_cautiously(p, u, decay_by_rate(options))
+            elif options["weight_decay"] != 0.0:
                 p.mul_(1.0 - decay_by_rate(options))
-            p.sub_(m.lerp(g, 1.0 - options["beta1"]).sign_(), alpha=options["lr"])
+            p.sub_(u, alpha=options["lr"])
             m.lerp_(g, 1.0 - options["beta2"])

@@ -3,47 +3,36 @@ import math
 import torch
 from torch import Tensor
 
-from scriptoptim.scripted.batch import Batch
-from scriptoptim.scripted.rules.decay import shrink
+from scriptoptim.scripted.batch import Batch, Tensors
+from scriptoptim.scripted.rules.decay import shrink, shrink_cautiously
+from scriptoptim.scripted.rules.newton_schulz import iterate, product_dtype, triples_of
 
 
-def _cpu_multiplies_bf16(like: Tensor) -> bool:
-    """Otherwise torch emulates it, at a third of float32's speed with AVX-512 and far less without.
-
-    No operator tells. But the instructions take a subnormal input as zero, and the emulation does not.
-    """
-    if torch.ops.aten._get_cpu_capability() != "AVX512":
-        return False
-    # Products of up to 16 by 16 by 16 never reach the instructions.
-    subnormal = like.new_zeros([32, 32], dtype=torch.bfloat16)
-    subnormal[0, 0] = 2.0**-130
-    return not bool((subnormal @ torch.full_like(subnormal, 2.0**100))[0, 0])
-
-
-def _product_dtype(like: Tensor) -> torch.dtype:
-    return like.dtype if like.is_cpu and not _cpu_multiplies_bf16(like) else torch.bfloat16
-
-
-def _add_product(base: Tensor, left: Tensor, right: Tensor, beta: float, alpha: float) -> Tensor:
-    if base.dim() == 2:
-        return torch.addmm(base, left, right, beta=beta, alpha=alpha)
-    return torch.baddbmm(base, left, right, beta=beta, alpha=alpha)
-
-
-def _orthogonal(x: Tensor, options: dict[str, float]) -> Tensor:
-    """Newton-Schulz on a wide matrix, or a stack of them: x = a x + (b s + c s^2) x, with s = x x^T."""
-    x = x / torch.linalg.vector_norm(x, dim=[-2, -1], keepdim=True).clamp(min=options["eps"])
-    for _ in range(int(options["ns_steps"])):
-        s = x @ x.mT
-        x = _add_product(x, _add_product(s, s, s, options["ns_b"], options["ns_c"]), x, options["ns_a"], 1.0)
+def stacked_momenta(batch: Batch, grads: Tensors, options: dict[str, float]) -> Tensor:
+    """Moves the buffers, and gives what is to be made orthogonal."""
+    momentum, first = options["momentum"], batch.params[0]
+    x = torch.empty([len(grads)] + list(first.size()), dtype=product_dtype(first), device=first.device)
+    for i, (g, b) in enumerate(zip(grads, batch.state["momentum_buffer"])):
+        b.lerp_(g, 1.0 - momentum)
+        x[i].copy_(g.lerp(b, momentum) if options["nesterov"] != 0.0 else b)
     return x
 
 
-def _scale(rows: int, columns: int, options: dict[str, float]) -> float:
-    if options["match_rms_adamw"] != 0.0:  # Liu et al., 2025.
+def descend(batch: Batch, directions: Tensor, scale: float, decays: bool, options: dict[str, float]) -> None:
+    is_cautious = decays and options.get("cautious_weight_decay", 0.0) != 0.0
+    if decays and not is_cautious:
+        shrink(batch, options)
+    for p, u in zip(batch.params, directions.unbind(0)):
+        if is_cautious:
+            shrink_cautiously(p, u, options["lr"] * options["weight_decay"])
+        p.add_(u, alpha=-options["lr"] * scale)
+
+
+def rate_scale(rows: int, columns: int, matches_adamw: bool, is_clamped: bool) -> float:
+    if matches_adamw:  # Liu et al., 2025.
         return 0.2 * math.sqrt(max(rows, columns))
     ratio = rows / max(1, columns)
-    return math.sqrt(ratio if options["spectral_unclamped"] != 0.0 else max(1.0, ratio))
+    return math.sqrt(max(1.0, ratio) if is_clamped else ratio)
 
 
 class Muon:
@@ -62,19 +51,19 @@ class Muon:
         return {"momentum_buffer": torch.zeros_like(param)}
 
     def update(self, batch: Batch, options: dict[str, float]) -> None:
-        momentum, first = options["momentum"], batch.params[0]
-        if first.numel() == 0:
-            return
-        shrink(batch, options)
-        x = torch.empty(
-            [len(batch.params)] + list(first.size()), dtype=_product_dtype(first), device=first.device
-        )
-        for i, (g, b) in enumerate(zip(batch.grads, batch.state["momentum_buffer"])):
-            b.lerp_(g, 1.0 - momentum)
-            x[i].copy_(g.lerp(b, momentum) if options["nesterov"] != 0.0 else b)
-        shape = x.size()
-        x = (x.flatten(0, -3) if options.get("stacked", 0.0) != 0.0 else x.flatten(2)).squeeze(0)
-        rows, columns = x.size(-2), x.size(-1)
-        x = _orthogonal(x.mT, options).mT if rows > columns else _orthogonal(x, options)
-        for p, direction in zip(batch.params, x.reshape(shape).unbind(0)):
-            p.add_(direction, alpha=-options["lr"] * _scale(rows, columns, options))
+        if batch.params[0].numel() > 0:
+            momenta = stacked_momenta(batch, batch.grads, options)
+            x = momenta if options.get("stacked", 0.0) != 0.0 else momenta.flatten(2)
+            scale = rate_scale(
+                x.size(-2),
+                x.size(-1),
+                options["match_rms_adamw"] != 0.0,
+                options["spectral_unclamped"] == 0.0,
+            )
+            descend(
+                batch,
+                iterate(x, triples_of(options), options["eps"]).reshape_as(momenta),
+                scale,
+                True,
+                options,
+            )

@@ -103,7 +103,7 @@ class Prodigy:
 
     weights = ("p0",)
     never_negative = ("exp_avg_sq",)
-    _sums_over_all = True
+    _sums_over_all = 2  # How many.
     _complex = False
 
     def __init__(self) -> None:

@@ -13,7 +13,8 @@ class SlicedProdigy:
 
     weights = ("p0",)
     never_negative = ("exp_avg_sq",)
-    _sums_over_all = True
+    _by_tensor = True
+    _sums_over_all = 2  # How many.
 
     def __init__(self) -> None:
         pass

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from scriptoptim.scripted.state.making import no_state
+from scriptoptim.scripted.state.shards import Shard
 from scriptoptim.scripted.state.store import Layout, Store
 from scriptoptim.scripted.tensors import vector
 
@@ -20,7 +21,7 @@ class Arrangement(NamedTuple):
     groups: list[int]
     names: list[str]
     tied: list[bool]
-    shards: dict[int, bool]
+    shards: dict[int, Shard]
     group_count: int
     # The place whose state and scalars each parameter takes, or -1 for none.
     sources: list[int]

@@ -17,7 +17,7 @@ def stored(entry: Entry, state: dict[str, Tensor]) -> Stream:
     return stream_of(entry.name, state[entry.name], scales, False)
 
 
-def _allocate(store: Store, index: int, entry: Entry, like: Tensor, state: dict[str, Tensor]) -> Stream:
+def allocate(store: Store, index: int, entry: Entry, like: Tensor, state: dict[str, Tensor]) -> Stream:
     dtype = dtype_of(entry, store, index)
     if entry.convertible and is_code(dtype):
         shape = list(like.size())
@@ -33,7 +33,7 @@ def _allocate(store: Store, index: int, entry: Entry, like: Tensor, state: dict[
 def convert(store: Store, index: int, entry: Entry, source: Stream, state: dict[str, Tensor]) -> None:
     """Adds a copy of `source` to `state`."""
     like = store.params[index] if entry.shape is None else source.values
-    target = _allocate(store, index, entry, like, state)
+    target = allocate(store, index, entry, like, state)
     scales, target_scales = source.scales, target.scales
     if scales is not None and target_scales is not None and source.values.dtype == target.values.dtype:
         target.values.copy_(source.values)
@@ -62,7 +62,7 @@ def narrowed_first_state(store: Store, rule: Rule, index: int, entries: list[Ent
     param, options = store.params[index].detach(), store.options[store.groups[index]]
     state: dict[str, Tensor] = {}
     if _starts_by_parts(store, rule, param, options):
-        targets = [_allocate(store, index, entry, param, state) for entry in entries]
+        targets = [allocate(store, index, entry, param, state) for entry in entries]
         for start, count in spans(param, not param.is_contiguous()):
             piece = part_of(stream_of("", param, None, False), start, count).values
             made = first_state(store, rule, piece, options)

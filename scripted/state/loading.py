@@ -61,7 +61,7 @@ def _fill(
 def _alike(store: Store, first: int, second: int) -> bool:
     """Whether two parameters have one schema, which is quicker to tell than to look it up."""
     a, b = store.params[first], store.params[second]
-    same_group = store.groups[first] == store.groups[second]
+    same_group = store.groups[first] == store.groups[second] and len(store.shards) == 0
     return same_group and a.size() == b.size() and a.dtype == b.dtype and a.device == b.device
 
 
@@ -82,7 +82,7 @@ def copied(
             layouts.append(None)
             if first == index and len(given[index]) > 0:
                 if last < 0 or not _alike(store, last, index):
-                    schema = schemas.of(store, rule, store.params[index], options[store.groups[index]])
+                    schema = schemas.of(store, rule, index, options[store.groups[index]])
                     last = index
                 layouts[index] = _fill(store, index, schema, given[index], states[index])
     return states, layouts

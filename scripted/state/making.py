@@ -69,7 +69,7 @@ def check_state(store: Store, rule: Rule, schemas: Schemas, index: int) -> None:
     if len(state) == 0:
         return
     options = store.options[store.groups[index]]
-    for entry in schemas.of(store, rule, param, options):
+    for entry in schemas.of(store, rule, index, options):
         if entry.name in state:
             value, shape, dtype = state[entry.name], shape_of(entry, param), entry.dtype
             coded = entry.convertible and is_code(value.dtype)
@@ -169,11 +169,13 @@ def complete(store: Store, rule: Rule, schemas: Schemas, mender: Mender, indices
             store.options[store.groups[index]],
         )
         store.state[index] = state
-        if len(state) == 0 and state_bits(options) == 0:  # Spares asking for the schema too.
+        if (
+            len(state) == 0 and state_bits(options) == 0 and index not in store.shards
+        ):  # Spares asking for the schema too.
             lacking = first_state(store, rule, param, options)
             keys = list(lacking.keys())
         else:
-            schema = schemas.of(store, rule, param, options)
+            schema = schemas.of(store, rule, index, options)
             lacking, keys = mender.mend(store, rule, index, schema), [entry.name for entry in schema]
         if len(lacking) > 0 or len(state) == 0:
             state.update(lacking)

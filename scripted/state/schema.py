@@ -9,6 +9,7 @@ from scriptoptim.scripted.batch import is_elementwise
 from scriptoptim.scripted.jit import interface
 from scriptoptim.scripted.protocols import Protocol, Rule
 from scriptoptim.scripted.state.codes import is_worth_coding, scale_key
+from scriptoptim.scripted.state.shards import own_shape
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.tensors import as_real, is_half, widened
 
@@ -33,7 +34,8 @@ def shape_of(entry: Entry, param: Tensor) -> list[int]:
 def dtype_of(entry: Entry, store: Store, index: int) -> torch.dtype:
     if entry.coded == entry.dtype:
         return entry.dtype
-    codable = store.shards.get(index, is_worth_coding(list(store.params[index].size())))
+    shard = store.shards.get(index)
+    codable = is_worth_coding(list(store.params[index].size())) if shard is None else shard.codable
     return entry.coded if codable else entry.dtype
 
 
@@ -117,7 +119,24 @@ class Schemas:
         self.known = known
         self.source = _source()
 
-    def of(self, store: Store, rule: Rule, param: Tensor, options: dict[str, float]) -> list[Entry]:
+    def of(self, store: Store, rule: Rule, index: int, options: dict[str, float]) -> list[Entry]:
+        entries, shard = self.of_whole(store, rule, index, options), store.shards.get(index)
+        if shard is not None:
+            entries = entries.copy()
+            for place, entry in enumerate(entries):
+                shape = entry.shape
+                if shape is not None:
+                    own = own_shape(shard, store.params[index], entry.name, shape)
+                    entries[place] = Entry(
+                        entry.name, own, entry.dtype, entry.device, entry.coded, entry.convertible
+                    )
+        return entries
+
+    def of_whole(self, store: Store, rule: Rule, index: int, options: dict[str, float]) -> list[Entry]:
+        """A shard's state is a part of that of its whole tensor."""
+        param, shard = store.params[index], store.shards.get(index)
+        if shard is not None:
+            param = param.new_ones([]).expand(shard.whole_shape)
         if is_elementwise(store.traits):
             # Tells apart zero, either sign, and the NaN that stands for None.
             kind = [param.dim()] + [2 * int(value >= 0.0) + int(value <= 0.0) for value in options.values()]

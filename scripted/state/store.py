@@ -8,6 +8,7 @@ from torch import Tensor
 
 from scriptoptim.scripted.batch import Traits
 from scriptoptim.scripted.ranges import Range, check_range
+from scriptoptim.scripted.state.shards import Shard
 
 
 class Layout(NamedTuple):
@@ -26,8 +27,8 @@ class Store:
 
     The native library reads these attributes by name, so they are part of the artifact format.
 
-        Args: settings: the options that hold for all of this part's groups. storage_options: those of a group
-        that say how its numbers are kept. A checkpoint does not change them.
+    `settings` are the options that hold for all of this part's groups. `storage_options` are those of a group
+    that say which numbers it keeps, and how. A checkpoint does not change them.
     """
 
     def __init__(
@@ -56,10 +57,10 @@ class Store:
         self.repeats: list[int] = []
         # The revision at which each parameter's state last got other tensors.
         self.stamps: list[int] = []
-        # For a parameter that is a shard, whether its state may take 8 bits. That is for the whole to say.
-        self.shards: dict[int, bool] = {}
+        self.shards: dict[int, Shard] = {}
         # The number of its first parameter among those of all parts.
         self.first_position = 0
+        self.checked_revision = -1  # At which no parameter was found to hold its moving average.
         self.serial = 0  # Of its `Arrangement`.
 
     def label(self, index: int) -> str:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from scriptoptim.scripted.batch import needs_other_ranks
 from scriptoptim.scripted.control import Control
 from scriptoptim.scripted.part import Part
 from scriptoptim.scripted.step.gpu_step import Gpu
@@ -21,6 +22,9 @@ def step(
 
     `sum_of_squares` replaces the measuring, where other engines have a share in it.
     """
+    for part in parts:
+        if len(part.store.shards) > 0 and needs_other_ranks(part.store.traits):
+            raise RuntimeError(f"{part.store.traits.name} steps shards with the other ranks: call opt.step()")
     shares, stepped = check(control, parts, grads, False), True
     params = parts[0].store.params
     on_gpu = sum_of_squares is None and len(params) > 0 and params[0].is_cuda

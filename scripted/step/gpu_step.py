@@ -125,6 +125,8 @@ class Ledger:
         native = part.kernels.native
         if native is None or len(parts) > 1 or part.adapting is not None:
             return False
+        if part.store.traits.keeps_average and len(share.lacking_state) > 0 and given is None:
+            return False  # Only `apply` knows what to do for a parameter that joins late.
         limit, skips = control.max_grad_norm, control.skips_nonfinite
         count = native.step_on_gpu(
             part.store, share.grads, limit, skips, grad_scale, bump_versions, given, tallied
@@ -173,7 +175,7 @@ class Ledger:
                 )
             divisor = self.divisor(control, parts, shares, scale)
             for part, share in zip(parts, shares):
-                apply(part, share, 1.0, divisor, bump_versions)
+                apply(control, part, share, 1.0, divisor, bump_versions)
         control.norm.value, self.last_tally = 0.0, ""
         finish(control, parts)
 
@@ -273,7 +275,7 @@ class Ledger:
                 )
             elif found_inf is None or not bool(found_inf):
                 _read_rates(part, own.rates)
-                apply(part, share, 1.0, divisor, True)
+                apply(control, part, share, 1.0, divisor, True)
 
     def count(self, table: Tensor, found_inf: Tensor | None, tallied: bool) -> None:
         tally = self.tally

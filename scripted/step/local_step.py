@@ -29,6 +29,8 @@ def check(control: Control, parts: list[Part], grads: list[Tensor | None], may_c
             own = grads[start : start + len(part.store.params)]
             start += len(own)
             optional(part).try_groups()
+        if part.store.traits.keeps_average:
+            optional(part).check_in_training()
         shares.append(part.check(control, own, may_capture))
     return shares
 
@@ -50,16 +52,34 @@ def skips(control: Control, parts: list[Part], sum_of_squares: float) -> bool:
     return skip
 
 
+def decide(control: Control, parts: list[Part], sum_of_squares: float, grad_scale: float) -> float | None:
+    """What the gradients are multiplied by, or None to skip the step."""
+    if not control.needs_norm:
+        control.norm.value = -1.0
+        return 1.0 / grad_scale
+    control.norm.value = math.sqrt(sum_of_squares) / grad_scale
+    if skips(control, parts, sum_of_squares):
+        return None
+    return clip_factor(control.max_grad_norm, sum_of_squares, grad_scale)
+
+
 def note_stepped(part: Part, grads: list[Tensor | None], natively: int, portably: int) -> None:
     part.kernels.last_step = (natively, portably)
     if natively + portably < len(grads):
         optional(part).count_idle(grads)
 
 
-def apply(part: Part, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool) -> None:
+def apply(
+    control: Control, part: Part, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool
+) -> None:
     if part.adapting is not None:
         optional(part).adapt(share.grads, factor, divisor)
+    aside: dict[int, Tensor] | None = None
+    if part.store.traits.keeps_average and len(share.doubtful) > 0:
+        aside = optional(part).set_averages_aside(share.sparse, share.lacking_state, control.steps)
     natively, portably = part.apply(share, factor, divisor, bump_versions)
+    if aside is not None:
+        optional(part).mend_averages(aside, control.steps)
     note_stepped(part, share.grads, natively, portably)
 
 
@@ -79,16 +99,14 @@ def local_step(
     bump_versions: bool,
 ) -> bool:
     """The step in which the CPU decides, and so waits for a GPU's norm. False if it was skipped."""
-    factor, control.norm.value = 1.0 / grad_scale, -1.0
-    if control.needs_norm:
-        total = measure(control, parts, shares) if sum_of_squares is None else sum_of_squares
-        control.norm.value = math.sqrt(total) / grad_scale
-        if skips(control, parts, total):
-            return False
-        factor = clip_factor(control.max_grad_norm, total, grad_scale)
+    if control.needs_norm and sum_of_squares is None:
+        sum_of_squares = measure(control, parts, shares)
+    factor = decide(control, parts, 0.0 if sum_of_squares is None else sum_of_squares, grad_scale)
+    if factor is None:
+        return False
     for place, part in enumerate(parts):
         part.make_state(shares[place].lacking_state)
     for place, part in enumerate(parts):
-        apply(part, shares[place], factor, None, bump_versions)
+        apply(control, part, shares[place], factor, None, bump_versions)
     finish(control, parts)
     return True

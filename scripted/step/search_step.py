@@ -7,6 +7,7 @@ from torch import Tensor
 
 from scriptoptim.scripted.control import Control, clip_factor
 from scriptoptim.scripted.part import Part, Share
+from scriptoptim.scripted.step import moving_average
 from scriptoptim.scripted.step.checks import check_gradient, check_param
 from scriptoptim.scripted.step.local_step import check_count, finish, measure, skips
 
@@ -18,6 +19,7 @@ def search_step(
     store, search = parts[0].store, parts[0].search
     assert search is not None
     check_count(parts, len(grads), "gradients")
+    moving_average.check_in_training(store)
     dense: list[Tensor] = []
     measured: list[Tensor | None] = []
     for index, param in enumerate(store.params):
@@ -43,6 +45,8 @@ def search_step(
     store.revision += 1
     store.touch(0)
     if not again:
+        if store.traits.keeps_average:
+            moving_average.follow_search(store)
         parts[0].kernels.last_step = (0, len(params))
         finish(control, parts)
     return again

@@ -8,8 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from notebook import define
-from reference import CASTS_OUR_SCALARS, assert_ran, assert_same, build
+from reference import CASTS_OUR_SCALARS, assert_ran, assert_same
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
@@ -293,38 +292,6 @@ def mixed_placements(rank):
 
 def test_placements_may_differ_and_replicas_count_once(ranks):
     ranks.run(mixed_placements)
-
-
-def refusals(rank):
-    model = sharded()
-    reducing = (
-        "Adafactor",
-        "Muon",
-        "LBFGS",
-        "LAMB",
-        "LARS",
-        "StableAdamW",
-        "RowWiseAdagrad",
-        "CautiousAdamW",
-    )
-    for name in reducing:
-        with pytest.raises(ValueError, match="needs whole tensors, but parameter 0 is a DTensor"):
-            build(name, [model[0].weight], kernel="portable")
-    with pytest.raises(ValueError, match=r"Prodigy .*, but parameter 0 is a DTensor"):
-        so.Prodigy([model[0].weight], kernel="portable")
-    opt = define("for a, b in zip(p, g):", "    a.sub_(b - b.mean(0))")(
-        [torch.zeros(2, 2)], kernel="portable"
-    )
-    with pytest.raises(ValueError, match="Own needs whole tensors, but parameter 1 is a DTensor"):
-        opt.add_param_group({"params": [model[0].weight]})
-    assert len(opt.param_groups) == 1
-    from_a_norm = define("torch._foreach_sub_(p, g)", init='{"m": torch.ones_like(param) * param.norm()}')
-    with pytest.raises(ValueError, match="Own needs whole tensors, but parameter 0 is a DTensor"):
-        from_a_norm([model[0].weight], kernel="portable")
-
-
-def test_rules_that_need_whole_tensors_refuse_shards(ranks):
-    ranks.run(refusals)
 
 
 def checkpointed(rank, folder, wrap):

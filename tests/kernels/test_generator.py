@@ -19,7 +19,7 @@ def reach(kind):
 
 def test_the_reach_of_the_built_in_rules():
     wider = {name: reach(kind) for name, kind in BUILT_IN.items() if reach(kind) != "element"}
-    by_tensor = ("Adafactor", "Muon", "LBFGS", "LAMB", "LARS", "StableAdamW")
+    by_tensor = ("Adafactor", "Muon", "LBFGS", "LAMB", "LARS", "StableAdamW", "NorMuon", "SOAP")
     assert wider == {**dict.fromkeys(by_tensor, "tensor"), "RowWiseAdagrad": "row"}
 
 

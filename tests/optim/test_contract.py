@@ -17,6 +17,7 @@ from reference import (
     assert_same,
     cases,
     described,
+    flat_state,
     pairs,
     plain_loop,
     reloaded,
@@ -35,8 +36,11 @@ EXTRA = {
     "Adagrad": {"warmup_lr_multiplier", "warmup_num_iters", "coalesce_grad", "capturable"},
     "SGD": {"capturable"},
     "Adafactor": {"capturable"},
-    "AdamW": {"cautious"},
-    "Muon": {"stacked"},
+    "AdamW": {"cautious", "cautious_weight_decay"},
+    "Muon": {"stacked", "cautious_weight_decay"},
+    "NorMuon": {"cautious_weight_decay"},
+    "Lion": {"cautious_weight_decay"},
+    "SOAP": {"merge_dims", "precondition_1d"},
     "Prodigy": {"slice_p", "fsdp_in_use"},
 }
 if "maximize" not in inspect.signature(torch.optim.LBFGS).parameters:
@@ -51,7 +55,7 @@ STILL_TAKEN = {
 
 
 def make_params(name, shapes, device="cpu", dtypes=(torch.float32, torch.float64)):
-    if name == "Muon":
+    if name in ("Muon", "NorMuon", "SOAP"):
         shapes = [shape for shape in shapes if len(shape) == 2 and shape[0] < 2000]  # bf16 products are slow.
     if name == "SparseAdam":
         shapes = [shape for shape in shapes if shape]
@@ -121,7 +125,7 @@ def test_groups_before_and_after_save_and_load(name, kernel, device):
     state = module.get_state()
     for index, (param, copy) in enumerate(zip(module.params(), twins.copies, strict=True)):
         assert_close(param, copy, f"parameter {index}")
-        for key, value in twins.theirs.state[copy].items():
+        for key, value in flat_state(twins.theirs.state[copy]).items():
             if key not in ("step", "mu_product", "eta", "mu", "kahan_comp", "eps_sq", "mean_square"):
                 assert_close(state[f"state.{index}.{key}"].view_as(value), value, f"{key} {index}")
     assert described(module)["steps"] == 4 + STEPS

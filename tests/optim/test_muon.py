@@ -6,9 +6,11 @@ import sys
 
 import pytest
 import torch
+from peers import from_package
 from reference import DEVICES, assert_same, reloaded
 
 import scriptoptim as so
+from scriptoptim.scripted.rules.newton_schulz import product_dtype
 
 OPTIONS = {"lr": 1.0, "weight_decay": 0.0, "momentum": 0.5}
 
@@ -117,3 +119,56 @@ def test_without_avx512_it_multiplies_in_float32():
     program = "import torch, test_muon; torch.manual_seed(0); test_muon.check_float32_products()"
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": "default", "PYTHONPATH": paths}
     subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+
+
+def timms(grad, coefficients, steps):
+    iterate, presets = (
+        from_package("timm.optim.muon", n) for n in ("zeropower_via_newtonschulz", "_COEFFICIENTS")
+    )
+    triples = presets[coefficients] if isinstance(coefficients, str) else coefficients
+    return iterate(grad, steps, triples, dtype=product_dtype(grad)).float()
+
+
+@pytest.mark.parametrize("steps", [2, 5, 10])
+@pytest.mark.parametrize(
+    "coefficients", ["polar_express", [(2.5, -2.0, 0.6), (2.0, -1.5, 0.5), (1.5, -0.5, 0.0)]]
+)
+def test_a_triple_for_each_iteration_is_timm_s(coefficients, steps):
+    grad = torch.randn(8, 24)
+    opt = so.Muon([torch.zeros(8, 24)], 1.0, 0.0, 0.0, ns_coefficients=coefficients, ns_steps=steps)
+    module = reloaded(opt, "portable")
+    module.step([grad])
+    torch.testing.assert_close(-module.params()[0], timms(grad, coefficients, steps), rtol=1e-4, atol=1e-4)
+
+
+def test_the_triples_may_be_edited_from_either_side():
+    grad, param = torch.randn(8, 24), torch.zeros(8, 24)
+    opt = so.Muon([param], 1.0, 0.0, 0.0, ns_coefficients="polar_express")
+    opt.step(grads=[grad * 0])
+    opt.param_groups[0]["ns_coefficients"] = (3.4445, -4.775, 2.0315)
+    opt.step(grads=[grad])
+    torch.testing.assert_close(-param, so.orthogonal(grad))
+    opt.module.set_option(0, "ns_b", -4.0)
+    assert opt.param_groups[0]["ns_coefficients"] == (3.4445, -4.0, 2.0315)
+    for wrong in ("polar", [], [(1.0, 2.0)], (1.0, 2.0)):
+        with pytest.raises(ValueError, match=r"must be 3 numbers, a list of such, or one of.*polar_express"):
+            so.Muon([param], ns_coefficients=wrong)
+
+
+@so.rule(lr=0.1)
+class Orthogonal:
+    def init(self, param: torch.Tensor, options: dict[str, float]) -> dict[str, torch.Tensor]:
+        return {}
+
+    def update(self, batch: so.Batch, options: dict[str, float]) -> None:
+        for i, param in enumerate(batch.params):
+            param.sub_(so.orthogonal(batch.grads[i], steps=3), alpha=options["lr"])
+
+
+def test_a_user_s_rule_makes_a_matrix_or_a_stack_orthogonal():
+    grads = [torch.randn(24, 8), torch.randn(2, 8, 24)]
+    module = reloaded(Orthogonal([torch.zeros_like(grad) for grad in grads], kernel="portable"), "portable")
+    for _ in range(3):
+        module.step(grads)
+    wanted = [-0.3 * timms(grad, "original", 3) for grad in grads]
+    torch.testing.assert_close(module.params(), wanted, rtol=1e-4, atol=1e-4)

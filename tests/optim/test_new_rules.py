@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from reference import KERNELS, Twins, assert_close, assert_ran, assert_same, build, reloaded
+from reference import KERNELS, Twins, assert_close, assert_ran, assert_same, build, pairs, reloaded
 
 import scriptoptim as so
 
@@ -125,3 +125,36 @@ def test_caution_cannot_be_switched_on_later():
     with pytest.raises(ValueError, match="build one with cautious=True"):
         opt.step(grads=[torch.ones(3)])
     assert_same(param, torch.ones(3))
+
+
+@pytest.mark.parametrize(("name", "kernel"), pairs(["AdamW", "CautiousAdamW", "Lion", "Muon", "NorMuon"]))
+def test_cautious_decay_acts_only_where_the_step_shrinks_the_weight_too(name, kernel):
+    param, options = torch.randn(8, 12), {"lr": 0.1, "kernel": kernel}
+    undecayed = torch.zeros_like(param)  # Its steps are the updates, which do not depend on the weights.
+    opt = build(name, [param], **options, weight_decay=0.5, cautious_weight_decay=True)
+    plain, wanted = build(name, [undecayed], **options, weight_decay=0.0), param.clone()
+    for step in range(6):
+        opt = reloaded(opt, kernel) if step == 3 else opt
+        grads = [torch.randn_like(param)]
+        opt.step(grads=grads), plain.step(grads=grads)
+        assert_ran(opt, kernel, grads)
+        wanted = wanted * (1 - 0.05 * (-undecayed * wanted >= 0)) + undecayed
+        undecayed.zero_()
+    torch.testing.assert_close(opt.params()[0], wanted)
+
+
+@pytest.mark.parametrize("data_format", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("merge_dims", [False, True])
+def test_soap_on_tensors_of_any_dimensions(data_format, merge_dims):
+    """The reference can merge only where more than one dimension is left."""
+    shapes = [(4, 3, 2, 5), (2, 3, 9), (30, 3), *[(5,), ()] * (not merge_dims)]
+    options = {"max_precondition_dim": 12, "precondition_frequency": 2, "precondition_1d": True}
+    params = [torch.randn(shape) for shape in shapes]
+    Twins("SOAP", params, "portable", **options, merge_dims=merge_dims, data_format=data_format).run(7)
+
+
+def test_soap_ends_a_step_on_nan_and_spoils_no_other_tensor():
+    opt = so.SOAP(params := [torch.ones(3, 3), torch.ones(3, 3)])
+    for _ in range(2):
+        opt.step(grads=[torch.full([3, 3], torch.nan), torch.randn(3, 3)])
+    assert params[0].isnan().all() and params[1].isfinite().all()

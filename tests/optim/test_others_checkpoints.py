@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from peers import _from
+from peers import from_package, peer
 from reference import (
     FACES,
     KERNELS,
@@ -64,7 +64,7 @@ def step(*opts):
 def written_by(path, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        theirs = _from(*path.rsplit(".", 1))(tensors(), **options)
+        theirs = from_package(*path.rsplit(".", 1))(tensors(), **options)
     getattr(theirs, "train", lambda: None)()
     for _ in range(4):
         step(theirs)
@@ -85,6 +85,36 @@ def test_a_packages_checkpoint_takes_that_packages_next_steps(name, path, option
     assert_ran(ours, kernel, grads)
     for found, wanted in zip(params_of(ours), params_of(theirs), strict=True):
         torch.testing.assert_close(found, wanted, rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("name", "path", "options", "cause"),
+    [
+        ("AdEMAMix", "pytorch_optimizer.AdEMAMix", {"stable_adamw": True}, "stable_adamw=True"),
+        ("AdEMAMix", "pytorch_optimizer.AdEMAMix", {"cautious": True}, "cautious=True"),
+        ("ScheduleFreeAdamW", "schedulefree.RAdamScheduleFree", {}, "silent_sgd_phase"),
+        ("Lion", "optimi.SGD", {"lr": 0.1, "momentum": 0.9}, "option momentum"),
+        ("Adam", "torch.optim.SGD", {}, "option momentum"),
+        ("StableAdamW", "torch.optim.AdamW", {}, "option amsgrad"),
+        ("LAMB", "timm.optim.lamb.Lamb", {}, r"build the optimizer with max_grad_norm=1\.0"),
+    ],
+)
+def test_options_that_show_another_rule_are_refused(name, path, options, cause):
+    theirs = written_by(path, **options)
+    with pytest.raises(ValueError, match=cause):
+        build(name, params_of(theirs), kernel="portable").load_state_dict(theirs.state_dict())
+
+
+@pytest.mark.parametrize(("name", "options"), [("SOAP", {"precondition_frequency": 3}), ("NorMuon", {})])
+def test_a_checkpoint_of_a_matrix_rule(name, options):
+    theirs = peer(name, [{"params": [torch.randn(4, 4), torch.randn(3, 5)]}], **options)
+    for _ in range(4):
+        step(theirs)
+    ours = build(name, copy.deepcopy(params_of(theirs)))
+    ours.load_state_dict(theirs.state_dict())
+    for _ in range(4):
+        step(ours, theirs)
+    torch.testing.assert_close(params_of(ours), params_of(theirs))
 
 
 def test_a_sliced_checkpoint_of_prodigyopt():

@@ -23,7 +23,7 @@ def dtypes(name):
 
 def shapes(name):
     sizes = st.sampled_from([1, 2, 3, 5, 17])
-    least, most = {"Muon": (2, 2), "SparseAdam": (1, 3)}.get(name, (0, 3))
+    least, most = {"Muon": (2, 2), "NorMuon": (2, 2), "SparseAdam": (1, 3)}.get(name, (0, 3))
     return st.lists(sizes, min_size=least, max_size=most)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from reference import PORTABLE_ONLY
 from runner_support import (
     classifier,
     command,
@@ -131,7 +132,7 @@ def test_build_with_no_artifact_makes_every_rules_kernel(cli, runner, caplog):
     outcomes = dict(
         message.split(": ")[:2] for message in caplog.messages if message.split(":")[0] in BUILT_IN
     )
-    portable = {"LBFGS", "Muon"}
+    portable = PORTABLE_ONLY
     assert outcomes == {name: "stays portable" if name in portable else "native kernel" for name in BUILT_IN}
 
 

@@ -28,12 +28,21 @@ def options_of(cls, arguments):
 def test_options_have_pythons_defaults_and_ranges(name):
     cls, rng, outcomes = BUILT_IN[name], random.Random(0), set()
     maker, parameters = makers.options_maker(cls), inspect.signature(cls).parameters
-    words = "params", "common", "adjust_lr_fn", "line_search_fn", *HINTS
-    keys = [*(key for key in parameters if key not in words), "max_grad_norm", "master_weights"]
+    words = (
+        "params",
+        "common",
+        "adjust_lr_fn",
+        "line_search_fn",
+        "update_scale",
+        "data_format",
+        "ns_coeffs",
+        *HINTS,
+    )
+    keys = [*(key for key in parameters if key not in words), "max_grad_norm", "master_weights", "ema_decay"]
     for trial in range(40):
         given, arguments = {"lr": 0.1}, {"lr": 0.1}
         for key in rng.sample(keys, 3 if trial else 0):
-            parts = cls._spec.codec.parts.get(key)
+            parts = ("ns_a", "ns_b", "ns_c") if key == "ns_coefficients" else cls._spec.codec.parts.get(key)
             values = [float(rng.choice(EDGES)) for _ in parts or [key]]
             given.update(zip(parts or [key], values, strict=True))
             arguments[key] = tuple(values) if parts else values[0]

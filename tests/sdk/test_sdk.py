@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from reference import LONG
+from reference import LONG, PORTABLE_ONLY
 from runner_support import python_loop, run
 from safetensors.torch import load_file
 from torch.optim import lr_scheduler
@@ -105,7 +105,7 @@ def test_cpp_makes_each_rule_as_python_does(programs, tmp_path):
         getattr(opt, "train", lambda: None)()
         torch.testing.assert_close(so.load(tmp_path / f"{rule}.pt").params(), trained(opt), msg=rule)
         assert said == json.loads(opt.module.describe())
-        assert said["last_step"]["native"] == (0 if rule in ("LBFGS", "Muon") else 2)
+        assert said["last_step"]["native"] == (0 if rule in PORTABLE_ONLY else 2)
 
 
 def test_cpp_with_groups_options_and_schedules(programs, tmp_path):

@@ -7,15 +7,18 @@ import io
 import sys
 import types
 import warnings
+from unittest import mock
 
 import torch
+
+from scriptoptim.scripted.rules.newton_schulz import product_dtype
 
 
 class Missing(Exception):
     """A GPU machine may have no network, and so lack a package. Elsewhere that is a failure."""
 
 
-def _from(module, name):
+def from_package(module, name):
     package = module.partition(".")[0]
     if torch.version.cuda and package not in sys.modules and not importlib.util.find_spec(package):
         raise Missing(package)
@@ -37,20 +40,38 @@ def _optimi(name):
                 group["beta1"], group["beta2"] = group.pop("betas")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "You are using weight_decay")
-            return _from("optimi", name)(groups, triton=False, kahan_sum=False, **options)
+            return from_package("optimi", name)(groups, triton=False, kahan_sum=False, **options)
 
     return make
 
 
 def _schedule_free(groups, **options):
-    opt = _from("schedulefree", "AdamWScheduleFree")(groups, **options)
+    opt = from_package("schedulefree", "AdamWScheduleFree")(groups, **options)
     opt.train()
     return opt
 
 
 def _prodigy(groups, foreach, **options):
     with contextlib.redirect_stdout(io.StringIO()):
-        return _from("prodigyopt", "Prodigy")(groups, **options)
+        return from_package("prodigyopt", "Prodigy")(groups, **options)
+
+
+def _normuon(groups, **options):
+    """Less its cast to bf16 where ours has none, as for Muon."""
+    kind = from_package("pytorch_optimizer", "NorMuon")
+    opt = kind([{**group, "use_muon": True} for group in groups], **options)
+    module, step = sys.modules[kind.__module__], opt.step
+    iterate = module.zero_power_via_newton_schulz_5
+
+    def as_we_multiply():
+        def patched(x, **arguments):
+            return iterate(x, **arguments, dtype=product_dtype(x))
+
+        with mock.patch.object(module, "zero_power_via_newton_schulz_5", patched):
+            return step()
+
+    opt.step = as_we_multiply
+    return opt
 
 
 class RowWiseAdagrad(torch.optim.Optimizer):
@@ -102,15 +123,19 @@ class OurCpuKernel(torch.optim.Optimizer):
 _MAKERS = {
     "Lion": _optimi("Lion"),
     "StableAdamW": _optimi("StableAdamW"),
-    "LAMB": lambda groups, **o: _from("timm.optim.lamb", "Lamb")(groups, max_grad_norm=None, **o),
-    "LARS": lambda groups, **o: _from("timm.optim.lars", "Lars")(groups, **o),
-    "CautiousAdamW": lambda groups, **o: _from("timm.optim.adamw", "AdamWLegacy")(groups, caution=True, **o),
-    "AdEMAMix": lambda groups, **o: _from("pytorch_optimizer", "AdEMAMix")(
+    "LAMB": lambda groups, **o: from_package("timm.optim.lamb", "Lamb")(groups, max_grad_norm=None, **o),
+    "LARS": lambda groups, **o: from_package("timm.optim.lars", "Lars")(groups, **o),
+    "CautiousAdamW": lambda groups, **o: from_package("timm.optim.adamw", "AdamWLegacy")(
+        groups, caution=True, **o
+    ),
+    "AdEMAMix": lambda groups, **o: from_package("pytorch_optimizer", "AdEMAMix")(
         groups, **{"weight_decouple": True, **o}
     ),
     "ScheduleFreeAdamW": _schedule_free,
     "Prodigy": _prodigy,
     "RowWiseAdagrad": RowWiseAdagrad,
+    "NorMuon": _normuon,
+    "SOAP": lambda groups, foreach, **o: from_package("pytorch_optimizer", "SOAP")(groups, **o),
 }
 PEERS = list(_MAKERS)
 

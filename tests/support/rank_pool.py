@@ -23,9 +23,9 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def torchrun(*arguments):
-    """The standard output of two ranks, which must succeed."""
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2]
+def torchrun(*arguments, size=2):
+    """The standard output of the ranks, which must succeed."""
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", size]
     command = [*launcher, "--master-addr", "127.0.0.1", "--master-port", free_port(), *arguments]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "SCRIPTOPTIM_KERNEL": "portable"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -18,11 +18,11 @@ from peers import PEERS, Missing, OurCpuKernel, peer
 import scriptoptim as so
 from scriptoptim._facts import sources_of
 from scriptoptim._optim import BUILT_IN
-from scriptoptim.scripted.rules.muon import _product_dtype
+from scriptoptim.scripted.rules.newton_schulz import product_dtype
 
 LONG = bool(os.environ.get("SCRIPTOPTIM_LONG_TESTS"))
 KERNELS = ["portable", "native"]
-PORTABLE_ONLY = {"Muon", "LBFGS"}
+PORTABLE_ONLY = {"Muon", "NorMuon", "SOAP", "LBFGS"}
 HINTS = {"foreach", "fused", "capturable", "differentiable"}
 # torch 2.16's warning when it rounds NAdam's and ASGD's float64 scalars to the parameter's dtype.
 CASTS_OUR_SCALARS = "Optimizer.load_state_dict currently casts"
@@ -123,6 +123,37 @@ OPTIONS = {
             "safeguard_warmup": True,
         },
     ],
+    "NorMuon": [
+        {
+            "nesterov": False,
+            "weight_decouple": False,
+            "use_adjusted_lr": True,
+            "ns_coeffs": "quintic",
+            **_DECAY,
+        },
+        {
+            "lr": 2**-5,
+            "momentum": 0.5,
+            "beta2": 0.7,
+            "ns_steps": 3,
+            "ns_coeffs": [(2.5, -2.0, 0.6), (2.0, -1.5, 0.5)],
+            "update_scale": "match_rms",
+            "eps": 1e-2,
+            "maximize": True,
+            **_DECAY,
+        },
+    ],
+    "SOAP": [
+        {"data_format": "channels_last", "correct_bias": False, "shampoo_beta": 0.8},
+        {
+            **_ADAM,
+            **_DECAY,
+            "shampoo_beta": 0.9,
+            "precondition_frequency": 3,
+            "max_precondition_dim": 10,
+            "normalize_gradient": True,
+        },
+    ],
     "RowWiseAdagrad": [
         {"decoupled_weight_decay": True, **_DECAY},
         {"lr": 2**-3, "initial_accumulator_value": 0.5, "eps": 1e-2, "maximize": True, **_DECAY},
@@ -203,7 +234,7 @@ def _multiply_as_we_do(muon):
     step = muon.step
 
     def in_float32(*arguments):
-        if _product_dtype(muon.param_groups[0]["params"][0]) == torch.bfloat16:
+        if product_dtype(muon.param_groups[0]["params"][0]) == torch.bfloat16:
             return step(*arguments)
         with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):
             return step(*arguments)
@@ -341,6 +372,13 @@ class Forwarding:
         return self.inner.step(*arguments, **options)
 
 
+def flat_state(entry):
+    """SOAP's reference has lists of matrices, and its options."""
+    lists = {name: entry[name] for name in ("GG", "Q") if name in entry}
+    matrices = {f"{name}_{dim}": each for name in lists for dim, each in enumerate(lists[name]) if len(each)}
+    return {key: value for key, value in entry.items() if isinstance(value, torch.Tensor)} | matrices
+
+
 class Twins:
     """`ours` steps `params`, and `theirs`, the plain loop, steps `copies`, which are never halves."""
 
@@ -394,7 +432,9 @@ class Twins:
             found, wanted = self.ours.state.get(param, {}), self.theirs.state.get(copy, {})
             if self.name in PEERS:  # They keep counts and scratch in their own ways, and some state flat.
                 tensors = {key: value for key, value in found.items() if key != "step"}
+                tensors.pop("has_bases", None)
                 assert bool(tensors) == bool(wanted)
+                wanted = flat_state(wanted)
                 for key, value in tensors.items():
                     assert_close(value.reshape(-1), wanted[key].reshape(-1).expand(value.numel()), key)
                 continue

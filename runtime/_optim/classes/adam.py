@@ -59,9 +59,12 @@ class AdamW(Adam, torch.optim.AdamW):
         "AdamW",
         adam.Adam,
         fused=FusedAdam,
-        variant=Variant("cautious", False, cautious_adamw.CautiousAdamW),
+        variants=(
+            Variant("cautious", False, cautious_adamw.CautiousAdamW),
+            Variant("cautious_weight_decay", False, cautious_adamw.CautiousDecayAdamW),
+        ),
         fixed={"decoupled_weight_decay": True},
-        unlisted=("cautious",),
+        unlisted=("cautious", "cautious_weight_decay"),
     )
 
     def __init__(
@@ -79,6 +82,7 @@ class AdamW(Adam, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         cautious: bool = False,
+        cautious_weight_decay: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
         Optimizer.__init__(self, params, arguments(locals()), **common)

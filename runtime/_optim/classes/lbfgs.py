@@ -11,7 +11,6 @@ from scriptoptim._optim import capture
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.driver import Grads
 from scriptoptim._optim.options import Codec
-from scriptoptim._optim.settings import STORAGE
 from scriptoptim._optim.spec import Spec, arguments
 from scriptoptim._optim.sync.entries import Entries
 from scriptoptim._optim.values import Group, number
@@ -26,7 +25,7 @@ _LISTS = ("old_dirs", "old_stps", "ro")
 _NUMBERS = {"func_evals": int, "n_iter": int, "t": float, "prev_loss": float}
 _REFUSED = {
     **dict.fromkeys(
-        STORAGE,
+        ("state_dtype", "stochastic_rounding"),
         one_of([0.0], "LBFGS cannot use NAME: its search needs exact differences of weights and gradients"),
     ),
     "master_weights": one_of(
@@ -38,7 +37,7 @@ _REFUSED = {
 class _History(Entries):
     """torch keeps lists and Python numbers where the engine has only tensors, as in `old_dirs.0`."""
 
-    keys = (*_LISTS, *_NUMBERS, "d", "prev_flat_grad", "H_diag")
+    keys = (*_LISTS, *_NUMBERS, "d", "prev_flat_grad", "H_diag", "ema_param", "training_param")
     has_lists = True
 
     def show(self, tensors: dict[str, Tensor]) -> dict[str, Any]:

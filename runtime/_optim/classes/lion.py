@@ -35,6 +35,7 @@ class Lion(Optimizer):
         decouple_lr: bool = False,
         max_lr: float | None = None,
         *,
+        cautious_weight_decay: bool = False,
         maximize: bool = False,
         foreach: bool | None = None,
         capturable: bool = False,

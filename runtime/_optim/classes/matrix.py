@@ -1,19 +1,17 @@
-"""The rules that look at a whole matrix at once."""
+"""The rules that keep statistics of a matrix's rows and columns."""
 
 import math
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 
 from scriptoptim._optim.base import Common, Optimizer, Params
 from scriptoptim._optim.options import Codec
 from scriptoptim._optim.spec import NOT_NEGATIVE, Spec, arguments
 from scriptoptim._optim.sync.entries import Entries
-from scriptoptim._optim.values import Group
 from scriptoptim.scripted.ranges import bounded
-from scriptoptim.scripted.rules import adafactor, muon
+from scriptoptim.scripted.rules import adafactor, soap
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -52,47 +50,49 @@ class Adafactor(Optimizer, torch.optim.Adafactor):
         super().__init__(params, arguments(locals()), **common)
 
 
-# Each way to adjust the rate but the original is a flag.
-_FLAGS = ("match_rms_adamw", "spectral_unclamped")
-_ADJUSTMENTS = {word: {flag: float(flag == word) for flag in _FLAGS} for word in (None, "original", *_FLAGS)}
+class _Bases(Entries):
+    keys = soap.SOAP.weights
 
 
-class Muon(Optimizer, torch.optim.Muon):
-    """`torch.optim.Muon`, scripted.
-
-    A tensor of more dimensions is one matrix of its first by all the rest. With `stacked=True` it is a
-    stack of matrices in its last two.
-    """
+class SOAP(Optimizer):
+    """Vyas et al., 2024, with pytorch-optimizer's arguments."""
 
     _spec = Spec(
-        "Muon",
-        muon.Muon,
-        codec=Codec({"ns_coefficients": ("ns_a", "ns_b", "ns_c")}, words={"adjust_lr_fn": _ADJUSTMENTS}),
-        entries=Entries("hidden"),
-        ranges={"eps": bounded(), "ns_steps": bounded(below=100)},
+        "SOAP",
+        soap.SOAP,
+        codec=Codec(
+            nones={"shampoo_beta": math.nan},
+            words={
+                "data_format": {
+                    w: {"channels_last": float(w == "channels_last")}
+                    for w in (None, "channels_first", "channels_last")
+                }
+            },
+            rounds_at_random=True,
+        ),
+        entries=_Bases(),
+        ranges={
+            "shampoo_beta": bounded(least=0, below=1),
+            **dict.fromkeys(("precondition_frequency", "max_precondition_dim"), bounded(least=1, whole=True)),
+        },
     )
 
     def __init__(
         self,
         params: Params,
-        lr: float | Tensor = 1e-3,
-        weight_decay: float = 0.1,
-        momentum: float = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        *,
-        stacked: bool = False,
+        lr: float | Tensor = 3e-3,
+        betas: tuple[float, float] = (0.95, 0.95),
+        shampoo_beta: float | None = None,
+        weight_decay: float = 1e-2,
+        precondition_frequency: int = 10,
+        max_precondition_dim: int = 10000,
+        merge_dims: bool = False,
+        precondition_1d: bool = False,
+        correct_bias: bool = True,
+        normalize_gradient: bool = False,
+        data_format: str = "channels_first",
+        eps: float = 1e-8,
+        maximize: bool = False,
         **common: "Unpack[Common]",
     ) -> None:
         super().__init__(params, arguments(locals()), **common)
-
-    def _check_group(self, group: Group) -> None:
-        for index, param in enumerate(group["params"]):
-            if not is_lazy(param) and param.dim() < 2:
-                raise ValueError(
-                    f"Muon takes matrices only, but number {index} of its group has shape "
-                    f"{list(param.shape)}: give it to another optimizer, and join the two with combine()"
-                )

@@ -32,7 +32,11 @@ class ScheduleFreeAdamW(Optimizer):
         "ScheduleFreeAdamW",
         schedule_free.ScheduleFreeAdamW,
         codec=Codec(rounds_at_random=True),
-        ranges={"warmup_steps": NOT_NEGATIVE, "beta1": bounded(above=0, below=1)},
+        ranges={
+            "warmup_steps": NOT_NEGATIVE,
+            "beta1": bounded(above=0, below=1),
+            "ema_decay": one_of([0.0], "ScheduleFreeAdamW cannot use NAME: it has an average of its own"),
+        },
         kept={"k": 0, "train_mode": False, "weight_sum": 0.0, "lr_max": -1.0, "scheduled_lr": 0.0},
     )
 
@@ -55,17 +59,11 @@ class ScheduleFreeAdamW(Optimizer):
 
     def train(self) -> None:
         """Moves the parameters to where the gradients are taken."""
-        self._use_average(False)
+        self.use_average(False)
 
     def eval(self) -> None:
         """Moves the parameters to their average, which is the result of training."""
-        self._use_average(True)
-
-    def _use_average(self, on: bool) -> None:
-        with self._mirror.hub.lock:
-            self._driver.sync()
-            self._driver.engine.use_average(on)
-            self._driver.pull()
+        self.use_average(True)
 
     def _step(self, closure: Callable[[], Any] | None = None, grads: Grads | None = None) -> Any:
         # torch.distributed.checkpoint has the state made by a step at rate 0.
@@ -82,14 +80,14 @@ class Prodigy(Optimizer):
     _spec = Spec(
         "Prodigy",
         prodigy.Prodigy,
-        variant=Variant("slice_p", 1, sliced_prodigy.SlicedProdigy),
+        variants=(Variant("slice_p", 1, sliced_prodigy.SlicedProdigy),),
         codec=Codec(nones={"beta3": math.nan}, rounds_at_random=True),
         ranges={
             **dict.fromkeys(("lr", "eps", "d0", "d_coef"), POSITIVE),
             "beta3": bounded(least=0, most=1),
             "growth_rate": bounded(least=1),
             "slice_p": bounded(least=1, whole=True),
-            "fsdp_in_use": one_of([0.0], "NAME must be False: Prodigy's sums cover one process"),
+            "fsdp_in_use": one_of([0.0], "NAME must be False: FSDP1 is refused, and FSDP2 needs no flag"),
         },
         derive=derived.first_step_size,
         kept={"d_numerator": 0.0, "d_denom": 0.0, "dlr": 0.0, "k": 0},

@@ -55,7 +55,7 @@ def _reads_whole_tensors(init: History) -> bool:
 
 
 def _check_names(traits: Traits, keys: list[str], has_others: bool) -> None:
-    if taken := {*traits.scalar_names, "master_param"}.intersection(keys):
+    if taken := {*traits.scalar_names, "master_param", "ema_param", "training_param"}.intersection(keys):
         raise Fault(f"init makes '{min(taken)}', but that name is taken")
     if (unknown := {*traits.weights, *traits.never_negative}.difference(keys)) and not has_others:
         raise Fault(

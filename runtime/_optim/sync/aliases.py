@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from scriptoptim.scripted.state.shards import Shard
+
 
 class Direct:
     """The very same."""
@@ -17,14 +19,17 @@ class Direct:
         """They change when the engine needs `stepped` anew."""
         return []
 
-    def codable(self, params: list[Tensor]) -> dict[int, bool]:
-        """`Store.shards`."""
+    def shards(self, params: list[Tensor]) -> dict[int, Shard]:
         return {}
+
+    def shown(self, tensor: Tensor, param: Tensor) -> Tensor:
+        """One of the engine's that is like its parameter, for user code."""
+        return tensor
 
     def into_engine(self, index: int, param: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return state
 
-    def out_of_engine(self, param: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    def out_of_engine(self, index: int, param: Tensor, state: dict[str, Tensor]) -> dict[str, Tensor]:
         return state
 
 

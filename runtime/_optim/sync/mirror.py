@@ -131,9 +131,9 @@ class Mirror:
         groups = self.groups.live
         self.groups.encode(groups[index])
         if has_shards(params := groups[index]["params"]):
-            from scriptoptim._optim.sync import shards
+            from scriptoptim._optim.shards import ways
 
-            shards.check(self.template.traits, params, sum(len(group["params"]) for group in groups[:index]))
+            ways.check(self.spec, params, sum(len(group["params"]) for group in groups[:index]))
 
     # From Python to the engine.
 
@@ -172,10 +172,12 @@ class Mirror:
                 raise TypeError(f"parameter {index} is a {type(param).__name__}, but must be a tensor")
         aliases = ALIASES if may_alias and _FUTURE._swap_module_params_on_conversion else DIRECT
         if has_shards(params):
-            from scriptoptim._optim.sync import shards
+            from scriptoptim._optim.shards import layout, ways
 
-            shards.check(self.template.traits, params, 0)
-            aliases = shards.SHARDS
+            ways.check(self.spec, params, 0)
+            aliases = self.states.view.listing.aliases
+            if not isinstance(aliases, layout.Shards):
+                aliases = layout.Shards(self.spec, self.editor)
         numbers = [index for index, group in enumerate(groups) for _ in group["params"]]
         return Listing(
             params, numbers, [name for group in groups for name in _names(group)], len(groups), aliases
@@ -210,15 +212,19 @@ class Mirror:
     # From the engine to Python.
 
     def _show_steps_if_needed(self) -> None:
-        """SGD and its like show no count, but a checkpoint needs one if random bits follow from it.
+        """SGD and its like show no count, but a checkpoint needs one for random bits or an average.
 
         And torch.distributed.checkpoint wants some state for every parameter of a combination.
         """
         states, all_seen = self.states, self.groups.seen
-        if states.translator.hides_counts and not states.translator.counts:
+        if states.translator.hides_counts and not (states.translator.counts or self.spec.search):
             is_stateless = not states.state and all(seen.options.get("momentum") == 0 for seen in all_seen)
             is_random = any(_draws_random_bits(seen.options, seen.params) for seen in all_seen)
-            if is_random or (is_stateless and all_seen and len(self.hub.mirrors) > 1):
+            if (
+                is_random
+                or self.spec.keeps_average
+                or (is_stateless and all_seen and len(self.hub.mirrors) > 1)
+            ):
                 states.translator, states.revision = states.translator.showing_steps(), -1
 
     def pull(self, revision: int = -1) -> None:

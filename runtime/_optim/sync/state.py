@@ -108,7 +108,7 @@ class States:
                     )
             if translator.copies_counts:
                 contents["step"] = int(step)
-        contents.update(translator.show(listing.aliases.out_of_engine(listing.params[index], tensors)))
+        contents.update(translator.show(listing.aliases.out_of_engine(index, listing.params[index], tensors)))
         scalars = translator.counts if translator.hides_counts else translator.traits.scalar_names
         if shown:
             contents.update(

@@ -178,7 +178,7 @@ class Rebuild:
     def _arrangement(self) -> Arrangement:
         params, groups, names, group_count, aliases = self.new.listing
         rows = torch.tensor(self.rows, dtype=torch.float64, device="cpu")
-        stepped, shards = aliases.stepped(params), aliases.codable(params)
+        stepped, shards = aliases.stepped(params), aliases.shards(params)
         return Arrangement(
             next(_serials),
             stepped,
