@@ -13,7 +13,20 @@ import torch
 
 from benchmarks import report
 
-SUITES = ["steps", "rules", "formats", "cpp", "costs", "calls", "broadcast", "rpc", "server", "sdk", "shards"]
+SUITES = [
+    "steps",
+    "rules",
+    "formats",
+    "cpp",
+    "costs",
+    "calls",
+    "broadcast",
+    "rpc",
+    "server",
+    "sdk",
+    "shards",
+    "fsdp",
+]
 
 
 def _machine() -> str:

@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from peers import peer
+from peers import from_package, peer
 from torch import Tensor
+from torch.optim import swa_utils
 
 import scriptoptim as so
 from benchmarks.steps import bandwidth, check_native, streams
@@ -108,6 +109,50 @@ def _muon_on_gpt2(case: str) -> Row:
     return _muon(f"{case}, {count} of its 48 matrices", blocks[:count])
 
 
+def _matrices(case: str, rule: str, matrices: list[tuple[int, ...]], target: float) -> Row:
+    """SOAP finds new eigenvectors at every tenth step, so ten are timed together."""
+    start, count = [torch.randn(shape) for shape in matrices], 10 if rule == "SOAP" else 1
+    grads = [torch.randn_like(param) for param in start]
+    ours, theirs = copies(start, grads), copies(start, grads)
+    groups = [{"params": theirs, "use_muon": True}]
+    opts = {
+        "ours": getattr(so, rule)(ours),
+        "pytorch-optimizer": from_package("pytorch_optimizer", rule)(groups),
+    }
+    first = {name: timeit.timeit(opt.step, number=1) for name, opt in opts.items()}
+    _check(case, ours, theirs, 1e-3)
+    # NorMuon's reference multiplies in bf16. Where torch emulates that, one step of a minute is timed.
+    times = {name: seconds for name, seconds in first.items() if seconds > 20 and count == 1}
+    calls = {
+        name: lambda o=opt: [o.step() for _ in range(count)]
+        for name, opt in opts.items()
+        if name not in times
+    }
+    times |= {name: seconds / count for name, seconds in medians(calls).items()}
+    return row(case, times.pop("ours"), times, target)
+
+
+def _averaged(case: str, workload: str, target: float) -> Row:
+    start = [torch.randn(shape) for shape in shapes(workload)]
+    grads = [torch.randn_like(param) for param in start]
+    opt = so.AdamW(copies(start, grads), ema_decay=0.999, kernel="native")
+    model = torch.nn.ParameterList(start)
+    for param, grad in zip(model, grads, strict=True):
+        param.grad = grad
+    fused = torch.optim.AdamW(model.parameters(), fused=True)
+    average = swa_utils.AveragedModel(model, multi_avg_fn=swa_utils.get_ema_multi_avg_fn(0.999))
+    calls = {
+        "native": opt.step,
+        "fused, AveragedModel": lambda: (fused.step(), average.update_parameters(model)),
+    }
+    for call in [*calls.values()] * 3:
+        call()
+    check_native(case, "native", opt)
+    _check(case, opt.eval_params(), list(average.module))
+    times = medians(calls)
+    return row(case, times.pop("native"), times, target)
+
+
 def _embedding(case: str) -> Row:
     """Look-up, backward and step for 8192 rows, each a bag of its own."""
     from fbgemm_gpu import split_embedding_configs as configs
@@ -149,7 +194,13 @@ def run(quick: bool, only: str = "") -> Iterator[Row]:
         **{f"{w} {rule}": (_dense, w, rule) for w in ("tiny", "dcgan", "gpt2") for rule in PASSES},
         "Muon, gpt2": (_muon_on_gpt2,),
         "Muon, lora": (_muon, shapes("lora")),
+        "tiny AdamW with ema_decay": (_averaged, "tiny", 10),
+        "gpt2 AdamW with ema_decay": (_averaged, "gpt2", 1.2),
     }
+    block = [shape for shape in shapes("gpt2")[2:] if len(shape) == 2][:4]
+    for rule in ("NorMuon", "SOAP"):
+        races[f"{rule}, lora"] = (_matrices, rule, shapes("lora"), 2)
+        races[f"{rule}, a block of gpt2"] = (_matrices, rule, block, 1)
     if importlib.util.find_spec("fbgemm_gpu"):
         races["sparse RowWiseAdagrad, with look-up and backward"] = (_embedding,)
     for case, (race, *arguments) in races.items():
