@@ -26,6 +26,7 @@ from scriptoptim._models.example import Batch
 from scriptoptim._native import kernels
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._optim.base import Optimizer
+from scriptoptim._optim.sync.aliases import has_shards
 from scriptoptim._schedules import carrying
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.engine import FORMAT
@@ -127,6 +128,11 @@ def save(
     with contextlib.ExitStack() as meanwhile:
         if opt is not None:
             meanwhile.enter_context(opt._driver.mirrors[0].hub.lock)
+            if any(has_shards(group["params"]) for group in opt.param_groups):
+                raise ValueError(
+                    "the optimizer has DTensors, of which an artifact would hold only this rank's shards: "
+                    "save it with torch.distributed.checkpoint"
+                )
             meanwhile.callback(opt._driver.sync)  # Lets go of the parameters, if torch is set to swap them.
         module = _module_to_save(opt.module if opt else source, model, loss, example)
         lacking = left_by_model(module if model is None else model)

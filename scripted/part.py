@@ -64,7 +64,7 @@ class OptionalStages(Protocol):
     def check_in_training(self) -> None:
         pass
 
-    def set_averages_aside(self, sparse: list[int], new: list[int], steps: int) -> dict[int, Tensor]:
+    def set_averages_aside(self, grads: list[Tensor | None], new: list[int], steps: int) -> dict[int, Tensor]:
         pass
 
     def mend_averages(self, aside: dict[int, Tensor], steps: int) -> None:
@@ -155,8 +155,8 @@ class Part:
     def check_in_training(self) -> None:
         moving_average.check_in_training(self.store)
 
-    def set_averages_aside(self, sparse: list[int], new: list[int], steps: int) -> dict[int, Tensor]:
-        return moving_average.set_aside(self.store, sparse, new, steps)
+    def set_averages_aside(self, grads: list[Tensor | None], new: list[int], steps: int) -> dict[int, Tensor]:
+        return moving_average.set_aside(self.store, grads, new, steps)
 
     def mend_averages(self, aside: dict[int, Tensor], steps: int) -> None:
         moving_average.mend(self.store, aside, steps)

@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 from torch.optim import optimizer as torch_optimizer
 
 from scriptoptim._errors import plain_errors
-from scriptoptim._optim import capture, checkpoint, settings
+from scriptoptim._optim import capture, checkpoint, settings, wrappers
 from scriptoptim._optim.driver import Driver, Grads
 from scriptoptim._optim.settings import Common, Settings
 from scriptoptim._optim.spec import Spec
@@ -208,6 +208,8 @@ class Optimizer(_Torch):
         with self._driver.mirrors[0].hub.lock:
             self._driver.sync()
             self._driver.engine.use_average(on)
+            if has_shards(self._driver.params):
+                wrappers.reshard()
             self._driver.pull()
 
     def step(self, closure: Callable[[], Any] | None = None, *, grads: Grads | None = None) -> Any:

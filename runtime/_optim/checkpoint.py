@@ -2,20 +2,26 @@
 
 import copy
 import json
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from scriptoptim._optim import compact, foreign
-from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim import compact, foreign, wrappers
+from scriptoptim._optim.settings import FORMATS, STORAGE
 from scriptoptim._optim.state_dicts import StateDict, check_fits, flat
 from scriptoptim._optim.sync import counts
+from scriptoptim._optim.sync.aliases import has_shards
 from scriptoptim._optim.sync.groups import PROGRESS, Progress, parse_progress
 from scriptoptim._optim.sync.interrupts import to_the_end
 from scriptoptim._optim.sync.mirror import Mirror
 from scriptoptim._optim.values import Group
+
+
+def _holds_average(entries: Iterable[Any]) -> bool:
+    return any(isinstance(entry, dict) and "training_param" in entry for entry in entries)
 
 
 def finish(mirror: Mirror, state_dict: StateDict, expand: bool) -> None:
@@ -26,6 +32,13 @@ def finish(mirror: Mirror, state_dict: StateDict, expand: bool) -> None:
     with mirror.hub.lock:
         state = state_dict["state"]
         state.update({key: dict(entry) for key, entry in state.items() if isinstance(entry, dict)})
+        if _holds_average(state.values()) and (
+            has_shards(flat(mirror.groups.live)) or any(wrappers.callers("torch.distributed.checkpoint"))
+        ):
+            raise RuntimeError(
+                "the parameters hold their moving average, and torch.distributed.checkpoint would not load "
+                "the weights that training goes on from: call use_average(False) first"
+            )
         if expand:
             compact.expand(state_dict, mirror.groups.live, mirror.states)
         if mirror.groups.schedule is not None or mirror.settings()["skip_nonfinite"]:
@@ -56,7 +69,7 @@ def _merged(mirror: Mirror, saved: list[Group]) -> list[Group]:
     for group, other in zip(
         mirror.groups.live, copy.deepcopy([{**g, "params": None} for g in saved]), strict=True
     ):
-        for key in (PROGRESS, *STORAGE):
+        for key in (PROGRESS, *(FORMATS if mirror.spec.keeps_average else STORAGE)):
             other.pop(key, None)
         kept = {key: value for key, value in group.items() if key in staying or key in other}
         merged.append({**kept, **other, **mirror.spec.fixed, "params": group["params"]})
@@ -76,6 +89,11 @@ def load(mirror: Mirror, state_dict: StateDict) -> None:
     translator.learn_keys(options)
     ids = flat(saved)
     entries = [state_dict["state"].get(key, {}) for key in ids]
+    if _holds_average(entries) and not mirror.spec.keeps_average:
+        raise ValueError(
+            "the state dict was taken while the parameters held their moving average: build the optimizer "
+            "with ema_decay, and call use_average(False) after loading"
+        )
     tensors = list(map(translator.tensors, entries))
     rows = [translator.row(entry, own, 0.0) for entry, own in zip(entries, tensors, strict=True)]
     shows_counts = not translator.hides_counts or any(map(mirror.spec.codec.storage, saved))

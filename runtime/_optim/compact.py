@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from scriptoptim._optim.settings import STORAGE
+from scriptoptim._optim.settings import FORMATS
 from scriptoptim._optim.sync import coded
 from scriptoptim._optim.sync.aliases import has_shards
 from scriptoptim._optim.sync.state import States
@@ -37,7 +37,8 @@ def _expand_entry(entry: dict[str, Any], param: Tensor, states: States, narrowed
 
         widen = functools.partial(on_shards, widen)
     entry, names = entry.copy(), coded.coded_names(tensors)
-    for name in states.translator.counts if states.translator.hides_counts else ():
+    hides_counts = states.translator.hides_counts and "ema_param" not in entry
+    for name in states.translator.counts if hides_counts else ():
         entry.pop(name, None)
     for name in names:
         for key in coded.keys_for(name):
@@ -56,5 +57,5 @@ def expand(state_dict: dict[str, Any], groups: list[Group], states: States) -> N
         if key in state:
             state[key] = _expand_entry(state[key], param, states, bool(group.get("state_dtype")))
     for saved in state_dict["param_groups"]:
-        for name in STORAGE:
+        for name in FORMATS:
             saved.pop(name, None)

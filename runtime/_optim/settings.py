@@ -21,7 +21,7 @@ from scriptoptim.scripted.ranges import Range, bounded, check_range, one_of
 class Declared(NamedTuple):
     # "engine": it holds for all parts of a combination, and may be assigned between steps. "part": it holds
     # for one optimizer's groups, and is fixed when that is built. "group": it says which numbers a group
-    # keeps, or how. A group has it only if asked to, and a checkpoint leaves it.
+    # keeps, or how. A group has it only if asked to.
     scope: Literal["engine", "part", "group"]
     # The engine's number for each value that is none. The first is the default.
     words: Mapping[Any, float]
@@ -80,6 +80,8 @@ DECLARED: dict[str, Declared] = {
     if hasattr(hint, "__metadata__")
 }
 STORAGE = tuple(name for name, declared in DECLARED.items() if declared.scope == "group")
+# Those that only say how numbers are kept, which an optimizer that loads a checkpoint decides for itself.
+FORMATS = ("state_dtype", "stochastic_rounding")
 ASSIGNABLE = tuple(name for name, declared in DECLARED.items() if declared.scope == "engine")
 FLAGS = tuple(name for name, declared in DECLARED.items() if declared.words is _FLAG)
 # An optimizer's settings are those that no group has for itself. Script has all but the schedule as numbers.

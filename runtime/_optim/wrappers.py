@@ -31,7 +31,7 @@ class Split(NamedTuple):
     own_clipping: str = ""
 
 
-def _callers(*modules: str) -> Iterator[FrameType]:
+def callers(*modules: str) -> Iterator[FrameType]:
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         if str(frame.f_globals.get("__name__")).startswith(modules):
@@ -54,7 +54,7 @@ class SummedStep:
 
 def summed_step(engine: Any) -> SummedStep | None:
     """If it is a `ZeroRedundancyOptimizer` of several ranks that is building the optimizer."""
-    for frame in _callers(_ZERO):
+    for frame in callers(_ZERO):
         if frame.f_code.co_name == "_init_local_optimizer" and frame.f_locals["self"].world_size > 1:
             return SummedStep(engine, frame.f_locals["self"])
     return None
@@ -62,7 +62,7 @@ def summed_step(engine: Any) -> SummedStep | None:
 
 def flattening(params: list[Tensor]) -> Split | None:
     """Call it within a step."""
-    if any(_callers(*_FLATTENING)):
+    if any(callers(*_FLATTENING)):
         return Split("DeepSpeed", True, True, True, "gradient_clipping in its configuration")
     if not (dist.is_available() and dist.is_initialized()):
         return None
@@ -71,6 +71,16 @@ def flattening(params: list[Tensor]) -> Split | None:
     if flat and all(param.dim() == 1 for param in flat):
         return Split("FSDP1", True, dist.get_world_size() > 1, False, "the model's clip_grad_norm_")
     return None
+
+
+def reshard() -> None:
+    """After a forward pass with no backward, FSDP2 goes on using the weights that it has gathered."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in list(_module_state_mapping):
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def check(split: Split, mirror: Mirror) -> None:

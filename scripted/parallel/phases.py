@@ -92,11 +92,7 @@ class Phases(nn.Module):
 
     @export
     def set_averages_aside(self, grads: list[Tensor | None], new: list[int]) -> dict[int, Tensor]:
-        part, sparse = self._part(), new[:0]
-        for index, grad in enumerate(grads):
-            if grad is not None and grad.is_sparse:
-                sparse.append(index)
-        return optional(part).set_averages_aside(sparse, new, self.engine.shared.control.steps)
+        return optional(self._part()).set_averages_aside(grads, new, self.engine.shared.control.steps)
 
     @export
     def apply_to(self, grads: list[Tensor | None], factor: float) -> tuple[int, int]:

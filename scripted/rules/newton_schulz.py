@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from scriptoptim.scripted.tensors import widened
+
 
 def _cpu_multiplies_bf16(like: Tensor) -> bool:
     """Otherwise torch emulates it, at a third of float32's speed with AVX-512 and far less without.
@@ -54,5 +56,7 @@ def orthogonal(matrix: Tensor, steps: int = 5) -> Tensor:
     """Muon's Newton-Schulz iteration, on a matrix or on a stack of them in the last two dimensions."""
     if matrix.dim() < 2:
         raise ValueError(f"orthogonal takes a matrix, but got shape {list(matrix.size())}")
+    if matrix.is_complex():
+        raise ValueError("orthogonal takes a real matrix, but got a complex one")
     triples = [(3.4445, -4.775, 2.0315) for _ in range(steps)]
-    return iterate(matrix.to(product_dtype(matrix)), triples, 1e-7).to(matrix.dtype)
+    return iterate(matrix.to(product_dtype(widened(matrix))), triples, 1e-7).to(matrix.dtype)

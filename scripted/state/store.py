@@ -88,6 +88,13 @@ class Store:
             self.forget_layouts()
         self.options_revision += 1
 
+    def _restart_averages(self, group: int) -> None:
+        """With a decay of 0 an average is the weights, and no step has kept it so."""
+        for index, state in enumerate(self.state):
+            if self.groups[index] == group and "ema_param" in state:
+                weights = state.get("master_param", state.get("training_param", self.params[index]))
+                state["ema_param"].copy_(weights.detach())
+
     def change_options(self, changes: dict[int, dict[str, float]]) -> None:
         """As `options_changed`, at a cost that does not grow with the groups that stay as they are."""
         crossed = False
@@ -100,6 +107,8 @@ class Store:
             for name, value in values.items():
                 old = options.get(name)
                 options[name] = value
+                if name == "ema_decay" and old is not None and old == 0.0:
+                    self._restart_averages(index)
                 if old is None or (
                     old != value and (name in self.storage_options or name in self.traits.thresholds)
                 ):

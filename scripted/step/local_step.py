@@ -75,8 +75,8 @@ def apply(
     if part.adapting is not None:
         optional(part).adapt(share.grads, factor, divisor)
     aside: dict[int, Tensor] | None = None
-    if part.store.traits.keeps_average and len(share.doubtful) > 0:
-        aside = optional(part).set_averages_aside(share.sparse, share.lacking_state, control.steps)
+    if part.store.traits.keeps_average and (len(share.doubtful) > 0 or any(part.store.tied)):
+        aside = optional(part).set_averages_aside(share.grads, share.lacking_state, control.steps)
     natively, portably = part.apply(share, factor, divisor, bump_versions)
     if aside is not None:
         optional(part).mend_averages(aside, control.steps)

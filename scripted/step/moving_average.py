@@ -85,16 +85,19 @@ def follow_search(store: Store) -> None:
             store.touch(index)
 
 
-def set_aside(store: Store, sparse: list[int], new: list[int], steps: int) -> dict[int, Tensor]:
+def set_aside(store: Store, grads: list[Tensor | None], new: list[int], steps: int) -> dict[int, Tensor]:
     """Copies of the averages that a rule's pass would get wrong.
 
-    It sees only some rows of a sparse gradient, and takes a late parameter's first step for the optimizer's.
+    It sees only some rows of a sparse gradient, and only its own share of a step on shared memory. And it
+    takes a late parameter's first step for the optimizer's.
     """
     copies: dict[int, Tensor] = {}
-    for index in sparse if steps == 0 else sparse + new:
-        average = _average(store, index)
-        if average is not None and (index in sparse or float(store.scalars[index][0]) == 0.0):
-            copies[index] = average.clone()
+    for index, grad in enumerate(grads):
+        if grad is not None and store.firsts[index] == index:
+            is_late = steps > 0 and index in new and float(store.scalars[index][0]) == 0.0
+            average = _average(store, index) if grad.is_sparse or store.tied[index] or is_late else None
+            if average is not None:
+                copies[index] = average.clone()
     return copies
 
 
@@ -115,17 +118,20 @@ def averages(store: Store) -> list[Tensor]:
 
 def use_average(store: Store, on: bool) -> None:
     """Meanwhile the weights that training goes on from are an entry of state, so a checkpoint has them."""
+    swaps: list[tuple[Tensor, Tensor]] = []
     for index, param in enumerate(store.params):
         state, average = store.state[index], _average(store, index)
         if ("training_param" in state) == on:
             continue
         if not on:
-            param.detach().copy_(state.pop("training_param"))
+            swaps.append((param, state.pop("training_param")))
         elif average is not None:
             state["training_param"] = param.detach().clone()
-            param.detach().copy_(average)
+            swaps.append((param, average))
         store.revision += 1
         store.touch(index)
+    for param, weights in swaps:  # Only now, since parameters may share memory.
+        param.detach().copy_(weights)
 
 
 def check_in_training(store: Store) -> None:

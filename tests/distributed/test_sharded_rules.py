@@ -359,6 +359,48 @@ def test_the_average_goes_into_the_shards_and_out(ranks):
     ranks.run(averaged)
 
 
+def evaluated(rank, folder):
+    def losses(shards):
+        torch.manual_seed(0)
+        model, inputs, found = nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 2)), torch.randn(5, 4), []
+        if shards:
+            fully_shard(model)
+        opt = so.SGD(model.parameters(), lr=0.1, ema_decay=0.99, kernel="portable")
+        for _ in range(4):
+            found.append((model(inputs) - 1).square().mean())
+            found[-1].backward()
+            opt.step()
+            opt.zero_grad()
+            opt.use_average(True)
+            with torch.no_grad():
+                found.append(model(inputs))
+            with pytest.raises(RuntimeError, match=r"call use_average\(False\) first"):
+                get_state_dict(model, opt)
+            opt.use_average(False)
+        return found, opt
+
+    found, opt = losses(True)
+    torch.testing.assert_close(found, losses(False)[0])
+    with pytest.raises(ValueError, match="only this rank's shards"):
+        so.save(opt, folder / "opt.pt")
+
+
+def test_fsdp2_trains_on_after_evaluating_the_average(ranks, tmp_path):
+    ranks.run(evaluated, tmp_path)
+
+
+def nan_in_a_maximum(rank):
+    rule = define("for a, b in zip(p, g):", "    a.sub_(torch.nan_to_num(b / b.abs().max()))")
+    pair = Pair(lambda params: rule(params, kernel="portable"), [torch.zeros(2, 2)])
+    grads = [torch.tensor([[1.0, 1.0], [math.nan, 1.0]])]
+    pair.ours.step(grads=pair.spread(grads))
+    assert_same(whole(pair.params[0]), torch.zeros(2, 2))
+
+
+def test_a_maximum_keeps_another_rank_s_nan(ranks):
+    ranks.run(nan_in_a_maximum)
+
+
 def test_the_example_stops_and_resumes_on_another_number_of_ranks(tmp_path):
     def losses(size, folder, until):
         example = Path(__file__).parents[2] / "tools" / "examples" / "muon_fsdp2.py"

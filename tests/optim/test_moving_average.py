@@ -170,3 +170,50 @@ def test_the_runner_evaluates_predicts_and_exports_it(runner, tmp_path):
     torch.testing.assert_close(so.load(job).eval()(inputs), average(inputs))
     report(runner, "export", job, "--out", out)
     torch.testing.assert_close(load_file(out), dict(average.module.state_dict()))
+
+
+def descending(params, steps, **options):
+    opt = so.SGD(params, lr=1.0, **{"ema_decay": DECAY, "kernel": "portable", **options})
+    return descend(opt, steps)
+
+
+def descend(opt, steps):
+    for _ in range(steps):
+        opt.step(grads=[torch.ones_like(param) for param in opt.param_groups[0]["params"]])
+    return opt
+
+
+@pytest.mark.parametrize("expand", [False, True])
+def test_a_state_dict_carries_the_decay_and_the_average_goes_on(expand):
+    opt = descending([torch.zeros(3)], 5)
+    resumed = descending(copy.deepcopy(opt.param_groups[0]["params"]), 0, ema_decay=0.0)
+    resumed.load_state_dict(opt.state_dict(expand=expand))
+    assert resumed.param_groups[0]["ema_decay"] == DECAY
+    assert_same(descend(resumed, 2).eval_params(), descend(opt, 2).eval_params())
+
+
+def test_an_optimizer_with_no_average_refuses_the_state_of_one_that_is_in_use():
+    opt = descending([torch.zeros(3)], 5)
+    opt.use_average(True)
+    with pytest.raises(ValueError, match="held their moving average"):
+        so.SGD([torch.zeros(3)]).load_state_dict(opt.state_dict())
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize("again", [lambda param: param, torch.Tensor.detach])
+def test_parameters_that_share_memory(kernel, again):
+    param = torch.zeros(3)
+    opt = descending([param, again(param)], 5, kernel=kernel)
+    wanted = 2 * descending([torch.zeros(3)], 5).eval_params()[0]
+    torch.testing.assert_close(opt.eval_params(), [wanted, wanted])
+    opt.use_average(True)
+    opt.use_average(False)
+    assert param.tolist() == [-10.0] * 3
+
+
+def test_after_a_decay_of_zero_it_starts_from_the_weights():
+    opt = descending([torch.zeros(())], 2)
+    opt.param_groups[0]["ema_decay"] = 0.0
+    descend(opt, 8).param_groups[0]["ema_decay"] = 0.75
+    assert descend(opt, 1).eval_params()[0].item() == -10.25

@@ -172,3 +172,15 @@ def test_a_user_s_rule_makes_a_matrix_or_a_stack_orthogonal():
         module.step(grads)
     wanted = [-0.3 * timms(grad, "original", 3) for grad in grads]
     torch.testing.assert_close(module.params(), wanted, rtol=1e-4, atol=1e-4)
+
+
+def test_orthogonal_takes_halves_whose_norm_overflows_and_no_complex_matrix():
+    matrix = (torch.randn(256, 256) * 300).half()
+    assert torch.equal(so.orthogonal(matrix), so.orthogonal(matrix.float()).half())
+    with pytest.raises(ValueError, match="real matrix"):
+        so.orthogonal(torch.ones(2, 2, dtype=torch.complex64))
+
+
+def test_normuon_refuses_caution_for_a_decay_that_is_not_decoupled():
+    with pytest.raises(ValueError, match="weight_decouple is False"):
+        so.NorMuon([torch.ones(2, 2)], weight_decouple=False, cautious_weight_decay=True)

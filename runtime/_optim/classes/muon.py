@@ -105,4 +105,6 @@ class NorMuon(Optimizer):
     def _check_group(self, group: Group) -> None:
         if not group.get("use_muon", True):
             raise ValueError(f"a group has use_muon=False, but NorMuon has no AdamW of its own: {_ADVICE}")
+        if group.get("cautious_weight_decay") and not group["weight_decouple"]:
+            raise ValueError("cautious_weight_decay is a decoupled decay, but weight_decouple is False")
         _check_matrices("NorMuon", group)

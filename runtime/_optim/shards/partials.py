@@ -89,10 +89,12 @@ class Partials:
 
     def _add_up(self, kind: _Kind, buffer: Tensor) -> None:
         sent = buffer.to(kind.mesh.device_type)  # An offloaded shard is elsewhere.
+        if not kind.is_sum:  # A collective's maximum may drop a NaN.
+            sent = torch.stack([sent, sent.isnan().to(sent.dtype)])
         for hop in kind.hops:
             operation = dist.ReduceOp.SUM if kind.is_sum else dist.ReduceOp.MAX
             dist.all_reduce(sent, operation, kind.mesh.get_group(hop))
-        buffer.copy_(sent)
+        buffer.copy_(sent if kind.is_sum else sent[0].masked_fill(sent[1] > 0, math.nan))
 
     def step(self, grads: Grads, factor: float) -> tuple[int, int]:
         """Returns how many parameters each kernel has stepped."""
