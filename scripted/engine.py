@@ -13,7 +13,7 @@ from scriptoptim.scripted.lock import Lock
 from scriptoptim.scripted.part import Part, PartModule
 from scriptoptim.scripted.ranges import check_range
 from scriptoptim.scripted.state.arranging import bind
-from scriptoptim.scripted.step import averages, dispatch, moving_average
+from scriptoptim.scripted.step import averages, dispatch, early_step, moving_average
 from scriptoptim.scripted.step.checks import check_replacement
 from scriptoptim.scripted.step.gpu_step import Gpu
 from scriptoptim.scripted.step.local_step import check, check_count, measure
@@ -220,6 +220,27 @@ class Engine(nn.Module):
                 shared.control, self._parts(), shared.gpu, grads, sum_of_squares, grad_scale, bump_versions
             )
         return stepped
+
+    @export
+    def _in_backward(self) -> bool:
+        return self.shared.control.settings["in_backward"] != 0.0
+
+    @export
+    def _early_sizes(self) -> list[int]:
+        """See `least_sizes`. Raises unless `_step_early` can work."""
+        with self.shared.lock:
+            early_step.check_settings(self.shared.control, self._parts())
+            sizes = early_step.least_sizes(self._parts())
+        return sizes
+
+    @export
+    def _step_early(self, grads: list[Tensor | None]) -> None:
+        with self.shared.lock:
+            early_step.step_early(self.shared.control, self._parts(), grads)
+
+    @export
+    def _has_stepped_early(self) -> bool:
+        return self._parts()[0].kernels.early is not None
 
     @export
     def _measure(self, grads: list[Tensor | None]) -> float:

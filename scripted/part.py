@@ -21,7 +21,7 @@ from scriptoptim.scripted.protocols import (
 )
 from scriptoptim.scripted.state.store import Store
 from scriptoptim.scripted.step import moving_average
-from scriptoptim.scripted.step.counting import count_idle
+from scriptoptim.scripted.step.counting import catch_up, count_idle
 from scriptoptim.scripted.step.kernels import Kernels
 
 
@@ -74,6 +74,18 @@ class OptionalStages(Protocol):
         pass
 
     def advance_schedule(self) -> None:
+        pass
+
+    def begin_early(self) -> None:
+        pass
+
+    def check_not_stepped(self, grads: list[Tensor | None]) -> None:
+        pass
+
+    def note_early(self, grads: list[Tensor | None], natively: int, portably: int) -> None:
+        pass
+
+    def end_early(self) -> None:
         pass
 
 
@@ -174,6 +186,47 @@ class Part:
             schedule.advance(self.store.options)
             self.store.options_changed(zeros)
 
+    def begin_early(self) -> None:
+        """What a step does once, before it writes any parameter."""
+        if self.kernels.early is None:
+            if self.adapting is not None:
+                none: list[float] = []
+                self.advance_groups(none)
+            if self.store.traits.counts_every_step:
+                catch_up(self.store, list(range(len(self.store.params))))
+            stepped = {0: self.store.scalars}
+            stepped.clear()  # One that is built empty would be a shared constant.
+            self.kernels.early, self.kernels.last_step = stepped, (0, 0)
+
+    def check_not_stepped(self, grads: list[Tensor | None]) -> None:
+        early = self.kernels.early
+        assert early is not None
+        for index in early.keys():
+            if index < len(grads) and grads[index] is not None:
+                raise RuntimeError(
+                    f"with in_backward, parameter {self.store.label(index)} has been stepped, and has a "
+                    + "gradient again. If DistributedDataParallel made that, call opt.follow(model) first"
+                )
+
+    def note_early(self, grads: list[Tensor | None], natively: int, portably: int) -> None:
+        early, before = self.kernels.early, self.kernels.last_step
+        assert early is not None
+        for index, grad in enumerate(grads):
+            if grad is not None:
+                early[index] = self.store.params[index]
+        self.kernels.last_step = (before[0] + natively, before[1] + portably)
+
+    def end_early(self) -> None:
+        early = self.kernels.early
+        if early is not None:
+            self.kernels.early = None
+            store = self.store
+            self.count_idle([early.get(index) for index in range(len(store.params))])
+            for index, state in enumerate(store.state if store.traits.counts_every_step else store.state[:0]):
+                if len(state) == 0 and float(store.scalars[index][0]) == 1.0:  # `opt.state` now shows it.
+                    store.revision += 1
+                    store.touch(index)
+
     def check(self, control: Control, grads: list[Tensor | None], may_capture: bool) -> Share:
         """Raises on invalid input."""
         store, kernels = self.store, self.kernels
@@ -199,7 +252,8 @@ class Part:
 
     def make_state(self, indices: list[int]) -> None:
         if len(indices) > 0:
-            self.kernels.checks.complete(self.store, self.rule, self.kernels.schemas, indices)
+            kernels = self.kernels
+            kernels.checks.complete(self.store, self.rule, kernels.schemas, indices, kernels.early is None)
 
     def apply(
         self, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool

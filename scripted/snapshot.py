@@ -70,7 +70,7 @@ def load(control: Control, parts: list[Part], all_saved: list[Saved]) -> None:
     ]
     for place, part in enumerate(parts):
         set_progress(control, part, all_saved[place].progress)
-        store = part.store
+        store, part.kernels.early = part.store, None
         store.state, store.layouts = copies[place]
         store.scalars, store.options = tables[place], all_saved[place].options
         store.revision += 1

@@ -64,6 +64,11 @@ def pack_limit(member: Tensor) -> int:
     return 32768 if member.is_cpu else 1048576
 
 
+def stack_limit(matrix: Tensor) -> int:
+    """The most elements in a stack: as many as stay in a CPU's cache, or as bound a GPU's temporaries."""
+    return 524288 if matrix.is_cpu else 33554432
+
+
 def dtype_name(tensor: Tensor) -> str:
     # In script a dtype is a bare number.
     names = {

@@ -3,16 +3,18 @@
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
 from torch.optim import lr_scheduler
 from torch.optim import optimizer as torch_optimizer
 
 from scriptoptim._errors import plain_errors
-from scriptoptim._optim import capture, checkpoint, settings, wrappers
+from scriptoptim._optim import capture, checkpoint, functional, settings, wrappers
 from scriptoptim._optim.driver import Driver, Grads
 from scriptoptim._optim.settings import Common, Settings
 from scriptoptim._optim.spec import Spec
@@ -75,6 +77,10 @@ class Optimizer(_Torch):
     _spec: ClassVar[Spec]
     _mirror: Mirror
     _driver: Driver
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        functional.register(cls)
 
     def __init__(self, params: Params, arguments: Group, **common: "Unpack[Common]") -> None:
         if unknown := common.keys() - Common.__annotations__.keys():
@@ -164,6 +170,8 @@ class Optimizer(_Torch):
         So only with `fused=True`, as in torch; where `capturable=True` promises not to wait for the GPU; and
         for float16 master weights, whose gradients GradScaler cannot unscale itself.
         """
+        if self._driver.backward.is_on:  # So that the step sees the scaler, and can refuse it.
+            return True
         if self._driver.unscales is not None:
             return self._driver.unscales
         for mirror in self._driver.mirrors:
@@ -212,6 +220,14 @@ class Optimizer(_Torch):
                 wrappers.reshard()
             self._driver.pull()
 
+    def accumulating(self) -> AbstractContextManager[None]:
+        """Within it, backward only adds up gradients, even with `in_backward`."""
+        return self._driver.backward.accumulating()
+
+    def follow(self, ddp: DistributedDataParallel) -> None:
+        """Makes `in_backward` step on this model's reduced gradients."""
+        self._driver.backward.replicas.follow(ddp)
+
     def step(self, closure: Callable[[], Any] | None = None, *, grads: Grads | None = None) -> Any:
         """Takes one step, from `.grad` or from `grads`: one entry per parameter, groups in order."""
         if _is_compiling() or _traces_calls():
@@ -231,7 +247,12 @@ class Optimizer(_Torch):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._driver.step(grads, getattr(self, "grad_scale", None), getattr(self, "found_inf", None))
+        driver, found_inf = self._driver, getattr(self, "found_inf", None)
+        if driver.backward.is_on:
+            with driver.mirrors[0].hub.lock, driver.backward.ending(found_inf is not None):
+                driver.step(grads, None, None)
+        else:
+            driver.step(grads, getattr(self, "grad_scale", None), found_inf)
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -266,6 +287,7 @@ class Optimizer(_Torch):
             if scheduled:
                 mirror.pull()
             self._make_eager_state(len(groups) - 1)
+            self._driver.arm()
 
     def state_dict(self, *, expand: bool = False) -> dict[str, Any]:
         """With `expand`, in the form that torch.optim loads, whatever `state_dtype` is."""

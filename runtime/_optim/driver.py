@@ -10,6 +10,7 @@ from torch import Tensor
 
 from scriptoptim._errors import plain, plain_errors
 from scriptoptim._optim import capture, settings, wrappers
+from scriptoptim._optim.backward import Backward
 from scriptoptim._optim.engines import stepper_over
 from scriptoptim._optim.sync.aliases import DIRECT, has_shards
 from scriptoptim._optim.sync.interrupts import to_the_end
@@ -68,6 +69,17 @@ class Driver:
         self._has_shards = False
         self._sharded_step: Any = None
         self._gathers = False
+        self.hub.leader = weakref.ref(self)
+        self.backward = Backward(self)
+        self.arm()
+
+    def arm(self) -> None:
+        """After `in_backward` or the parameters have changed. A combination hooks its parts' parameters."""
+        leader: Driver = self.mirrors[0].hub.leader() or self
+        if (on := leader.engine._in_backward()) or leader.backward.is_on:
+            leader.backward.arm(on)
+        if leader is not self:
+            self.backward.arm(False)
 
     def join(self) -> None:
         """A part shares the hub of the combination that it was last stepped in."""
@@ -146,6 +158,8 @@ class Driver:
     def assign(self, name: str, value: Any) -> None:
         """`opt.name = value`, for one of the settings."""
         with self.mirrors[0].hub.lock:
+            if self.engine._has_stepped_early() and value != self.mirrors[0].settings()[name]:
+                raise RuntimeError(f"backward has taken the step already: set {name} after opt.step()")
             for mirror in self.mirrors:
                 chosen = mirror.settings()
                 if name not in settings.ASSIGNABLE and value != chosen[name]:
@@ -155,8 +169,34 @@ class Driver:
                 chosen = settings.checked(chosen | {name: value})
                 for group in mirror.groups.live:
                     settings.check_group(group, chosen)
+                mirror.check_in_backward(chosen)
             mirror.configure(chosen)
             self._is_checked = False
+            self.arm()
+
+    def prepare_early(self) -> list[int]:
+        """Before the first `step_early` of an iteration. Returns the engine's `_early_sizes`."""
+        with plain_errors():
+            self.push()
+            if self.stepper.has_moved():
+                self._rebuild()
+            if not self._is_checked:
+                self._check_wrapper()
+            if self._split:
+                raise ValueError(
+                    f"in_backward would step before {self._split.wrapper} has reduced the gradients"
+                )
+            sizes: list[int] = self.engine._early_sizes()
+        return sizes
+
+    def step_early(self, grads: list[Tensor | None]) -> None:
+        try:
+            with plain_errors():
+                self._across_shards()(grads, 1.0, True) if self._has_shards else self.engine._step_early(
+                    grads
+                )
+        finally:
+            to_the_end(self.pull)
 
     def step(self, grads: Grads | None, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """The last two are `GradScaler`'s."""

@@ -76,6 +76,7 @@ def _check_settings(place: int, part: Optimizer, common: Settings) -> None:
                 f"{label} has {name}={own[name]}, but that holds for all parts together: "
                 "pass it to combine instead"
             )
+    part._mirror.check_in_backward(common)
     if schedule and own["schedule"] and own["schedule"] != schedule:
         raise ValueError(f"{label} has a schedule of its own: give one to combine or to the parts")
     if schedule and part._driver.schedulers:

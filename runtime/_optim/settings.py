@@ -66,6 +66,7 @@ class Common(TypedDict, total=False):
     schedule: Schedule | None
     max_grad_norm: Annotated[float | None, Declared("engine", {None: math.nan}, _LIMIT)]
     skip_nonfinite: Annotated[bool, Declared("engine", _FLAG)]
+    in_backward: Annotated[bool, Declared("engine", _FLAG)]
     master_weights: Annotated[bool, Declared("part", _FLAG)]
     state_dtype: Annotated[
         torch.dtype | Literal["8bit"] | None, Declared("group", _BITS, wanted="8, 16 or 32 bits, or 0")

@@ -76,7 +76,9 @@ def readable(summary: dict[str, Any]) -> str:
         "rule": summary["rule"],
         "schedule": summary["schedule"] or "none",
         **{
-            key: summary[key] for key in ("max_grad_norm", "skip_nonfinite", "master_weights") if summary[key]
+            key: summary[key]
+            for key in ("max_grad_norm", "skip_nonfinite", "master_weights", "in_backward")
+            if summary.get(key)
         },
         "steps": f"{summary['steps']} applied, {summary['skipped']} skipped",
         "parameters": f"{_tensors(sizes['tensors'])}, {sizes['elements']:,} elements, {dtypes}",

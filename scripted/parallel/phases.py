@@ -31,6 +31,8 @@ class Phases(nn.Module):
         """Raises on invalid input. Returns the parameters whose state may be lacking."""
         optional(self._part()).try_groups()
         optional(self._part()).check_in_training()
+        if self._part().kernels.early is not None:
+            optional(self._part()).check_not_stepped(grads)
         return self._part().check(self.engine.shared.control, grads, False).lacking_state
 
     @export
@@ -56,7 +58,7 @@ class Phases(nn.Module):
     def make_state(self, indices: list[int], made: dict[int, dict[str, Tensor]]) -> None:
         """`made` has the entries that a shard cannot make alone."""
         store = self._part().store
-        if store.traits.counts_every_step:
+        if store.traits.counts_every_step and self._part().kernels.early is None:
             catch_up(store, indices)
         store.revision += 1
         for index, entries in made.items():
@@ -102,18 +104,20 @@ class Phases(nn.Module):
         return part.apply(share, factor, None, not part.store.traits.only_measures)
 
     @export
-    def finish(
-        self,
-        grads: list[Tensor | None],
-        natively: int,
-        portably: int,
-        aside: dict[int, Tensor],
-        is_last: bool,
+    def begin_early(self) -> None:
+        optional(self._part()).begin_early()
+
+    @export
+    def note(
+        self, grads: list[Tensor | None], natively: int, portably: int, aside: dict[int, Tensor]
     ) -> None:
-        part = self._part()
-        note_stepped(part, grads, natively, portably)
-        optional(part).mend_averages(aside, self.engine.shared.control.steps)
-        optional(part).advance_schedule()
+        note_stepped(self._part(), grads, natively, portably)
+        optional(self._part()).mend_averages(aside, self.engine.shared.control.steps)
+
+    @export
+    def finish(self, is_last: bool) -> None:
+        optional(self._part()).end_early()
+        optional(self._part()).advance_schedule()
         self.engine.shared.control.steps += int(is_last)
 
 

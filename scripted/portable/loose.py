@@ -7,7 +7,7 @@ from scriptoptim.scripted.batch import is_elementwise
 from scriptoptim.scripted.portable.compact import Converter
 from scriptoptim.scripted.portable.update import Update, bump_version
 from scriptoptim.scripted.state.store import Store
-from scriptoptim.scripted.tensors import is_half, widened
+from scriptoptim.scripted.tensors import is_half, stack_limit, widened
 
 
 def _touched(update: Update, row: list[Tensor]) -> tuple[list[Tensor], list[Tensor | None]]:
@@ -63,7 +63,7 @@ def _step_blocks(update: Update, row: list[Tensor], limit: int) -> None:
 
 
 def _step_matrices(update: Update, rows: list[list[Tensor]]) -> None:
-    """In stacks of one shape: as many as stay in a CPU's cache, or as bound a GPU's temporaries."""
+    """In stacks of one shape."""
     by_shape: dict[str, list[list[Tensor]]] = {}
     for row in rows:
         shape = str(row[0].size())
@@ -73,7 +73,7 @@ def _step_matrices(update: Update, rows: list[list[Tensor]]) -> None:
             by_shape[shape] = [row]
     for alike in by_shape.values():
         param = alike[0][0]
-        length = max(1, (524288 if param.is_cpu else 33554432) // max(1, param.numel()))
+        length = max(1, stack_limit(param) // max(1, param.numel()))
         for start in range(0, len(alike), length):
             _step_whole(update, alike[start : start + length])
 

@@ -57,8 +57,10 @@ class FullChecks:
                 sparse.append(index)
         return grads, lacking, sparse
 
-    def complete(self, store: Store, rule: Rule, schemas: Schemas, indices: list[int]) -> None:
-        if store.traits.counts_every_step:
+    def complete(
+        self, store: Store, rule: Rule, schemas: Schemas, indices: list[int], catches_up: bool
+    ) -> None:
+        if catches_up and store.traits.counts_every_step:
             catch_up(store, indices)
         complete(store, rule, schemas, self.mender, indices)
 

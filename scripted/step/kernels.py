@@ -134,28 +134,34 @@ class Checks(Protocol):
     ) -> tuple[list[Tensor | None], list[int], list[int]]:
         pass
 
-    def complete(self, store: Store, rule: Rule, schemas: Schemas, indices: list[int]) -> None:
+    def complete(
+        self, store: Store, rule: Rule, schemas: Schemas, indices: list[int], catches_up: bool
+    ) -> None:
         pass
 
     def all_finite(self, grads: list[Tensor | None]) -> bool:
         pass
 
 
-def _first_values() -> tuple[Native | None, PortableKernel, Checks]:
+def _first_values() -> tuple[Native | None, PortableKernel, Checks, dict[int, Tensor] | None]:
     """An attribute has the type of its first value whatever its annotation says, so they come from here."""
-    return None, Portable(), FullChecks()
+    return None, Portable(), FullChecks(), None
 
 
 class Kernels:
-    """`last_step` counts the parameters that the native and the portable kernel stepped last time."""
+    """`last_step` counts the parameters that the native and the portable kernel stepped last time.
+
+    `early` has the parameters that have been stepped within a backward, until a step ends that iteration.
+    """
 
     def __init__(self) -> None:
-        native, portable, checks = _first_values()
+        native, portable, checks, early = _first_values()
         self.native = native
         self.portable = portable
         self.checks = checks
         self.schemas = Schemas()
         self.last_step = (0, 0)
+        self.early = early
         self.counts_on_gpu = False
 
     def __getstate__(self) -> int:

@@ -31,6 +31,8 @@ def check(control: Control, parts: list[Part], grads: list[Tensor | None], may_c
             optional(part).try_groups()
         if part.store.traits.keeps_average:
             optional(part).check_in_training()
+        if part.kernels.early is not None:
+            optional(part).check_not_stepped(own)
         shares.append(part.check(control, own, may_capture))
     return shares
 
@@ -64,15 +66,18 @@ def decide(control: Control, parts: list[Part], sum_of_squares: float, grad_scal
 
 
 def note_stepped(part: Part, grads: list[Tensor | None], natively: int, portably: int) -> None:
-    part.kernels.last_step = (natively, portably)
-    if natively + portably < len(grads):
-        optional(part).count_idle(grads)
+    if part.kernels.early is not None:
+        optional(part).note_early(grads, natively, portably)
+    else:
+        part.kernels.last_step = (natively, portably)
+        if natively + portably < len(grads):
+            optional(part).count_idle(grads)
 
 
 def apply(
     control: Control, part: Part, share: Share, factor: float, divisor: Tensor | None, bump_versions: bool
 ) -> None:
-    if part.adapting is not None:
+    if part.adapting is not None and part.kernels.early is None:
         optional(part).adapt(share.grads, factor, divisor)
     aside: dict[int, Tensor] | None = None
     if part.store.traits.keeps_average and (len(share.doubtful) > 0 or any(part.store.tied)):
@@ -86,6 +91,8 @@ def apply(
 def finish(control: Control, parts: list[Part]) -> None:
     control.steps += 1
     for part in parts:
+        if part.kernels.early is not None:
+            optional(part).end_early()
         if part.schedule is not None:
             optional(part).advance_schedule()
 

@@ -265,3 +265,18 @@ def test_a_resumed_model_has_its_buffers(drive, tmp_path, is_job, ways):
         assert_identical(resumed[1], unbroken[1])
     unnormed = network(norm=nn.BatchNorm1d(4, track_running_stats=False))
     assert "the model's 0 buffers differ from the artifact's" in drive(unnormed, "resume", 1)[0]
+
+
+def test_in_backward_steps_within_the_application_s_backward(programs, tmp_path):
+    model = nn.Sequential(nn.Linear(4, 200), nn.Linear(200, 200))
+    so.save(so.AdamW(model.parameters(), kernel="portable", in_backward=True), tmp_path / "opt.pt")
+    jit.save(jit.script(model), str(tmp_path / "model.pt"))
+    gradients, error = output(programs / "drive", "early", cwd=tmp_path).splitlines()
+    assert gradients == "0" * 12 and "call step() before the next" in error
+    opt = so.AdamW(model.parameters(), kernel="portable")
+    for _ in range(3):
+        opt.zero_grad()
+        for _ in range(2):
+            model(torch.ones(2, 4)).square().sum().backward()
+        opt.step()
+    assert_identical(dict(jit.load(str(tmp_path / "model_out.pt")).state_dict()), dict(model.state_dict()))

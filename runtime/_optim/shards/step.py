@@ -95,8 +95,8 @@ class _Part:
             sums.append(_sum(mesh, _columns(terms, self.total_count)))
         return _columns(sums, self.total_count)
 
-    def apply(self, grads: Grads, factor: float) -> tuple[int, int]:
-        if self.adapts:
+    def apply(self, grads: Grads, factor: float, is_under_way: bool) -> tuple[int, int]:
+        if self.adapts and not is_under_way:
             self.phases.advance_groups([])
         if self.traits.sums_over_all:
             self.phases.advance_groups(self._totals(grads, factor))
@@ -212,16 +212,21 @@ class ShardedStep:
         return total
 
     @torch.no_grad()
-    def __call__(self, grads: list[Any], grad_scale: float) -> None:
+    def __call__(self, grads: list[Any], grad_scale: float, is_early: bool = False) -> None:
         lacking = self._checked(grads)
         shards = [g if g is None else shard_of(g, param) for g, param in zip(grads, self.params, strict=True)]
         total = self._sum_of_squares(shards) if self.engine._needs_norm() else 0.0
         if (factor := self.parts[0].phases.decide(total, grad_scale)) is None:
             return
+        for part in self.parts if is_early else ():
+            part.phases.begin_early()
         self.make_state(lacking)
+        is_under_way = self.engine._has_stepped_early()
         for part, own, new in zip(self.parts, self._by_part(shards), lacking, strict=True):
             aside = part.phases.set_averages_aside(own, new)
-            part.phases.finish(own, *part.apply(own, factor), aside, part is self.parts[-1])
+            part.phases.note(own, *part.apply(own, factor, is_under_way), aside)
+            if not is_early:
+                part.phases.finish(part is self.parts[-1])
         # A DTensor counts its versions apart from its shard.
         pairs = zip(self.params, grads, strict=True)
         torch.autograd.graph.increment_version([param for param, grad in pairs if grad is not None])

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ from scriptoptim._optim.sync.view import Listing
 from scriptoptim._optim.values import Group, Options
 from scriptoptim.schedules import Schedule
 from scriptoptim.scripted.ranges import check_range
+from scriptoptim.scripted.step.early_step import check_possible
 from scriptoptim.scripted.storage import draws_random_bits
 from scriptoptim.scripted.tensors import is_half
 
@@ -35,6 +36,8 @@ class Hub:
         self.mirrors: weakref.WeakSet[Mirror] = weakref.WeakSet()
         # Whether user code has an engine, and so may change it by calls that do not come through a mirror.
         self.handed_out = False
+        # The driver that was built last: a combination's, for as long as that lives.
+        self.leader: Callable[[], Any] = lambda: None
         _forks.guard(self)
 
     def hand_out(self) -> None:
@@ -106,7 +109,15 @@ class Mirror:
         numbers = settings.encode(chosen)
         for name in numbers.keys() & self.spec.ranges.keys():
             check_range(self.spec.ranges[name], name, numbers[name])
+        self.check_in_backward(chosen)
         self.editor.configure(numbers)
+
+    def check_in_backward(self, chosen: settings.Settings) -> None:
+        if chosen["in_backward"]:
+            clips, skips = chosen["max_grad_norm"] is not None, chosen["skip_nonfinite"]
+            check_possible(self.template.traits, self.spec.search is not None, clips, skips)
+            if any(group.get("capturable") for group in self.groups.live):
+                raise ValueError("in_backward counts steps on the CPU, and so cannot be capturable")
 
     def start_schedule(self, schedule: Schedule | None) -> None:
         with self.hub.lock:

@@ -127,7 +127,7 @@ scriptoptim_status scriptoptim_train_step(scriptoptim_optimizer* job, const DLTe
     const std::optional<double> first = step_with(self, [&] {
       const Batch own = batch_for(self, batch, count, has_criterion(self));
       const at::Tensor value = loss_from(self, forward_of(self, inputs_of(self, own)), own);
-      const c10::IValue grads = self.call("_gradients_of", {value});
+      const c10::IValue grads = last_gradients_of(self, value);
       return LossAndGradients(value.item<double>(), grads);
     });
     if (loss) *loss = *first;

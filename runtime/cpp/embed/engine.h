@@ -63,6 +63,11 @@ class Engine {
   bool sums_over_all() const { return old::format_of(module_) > 1 && ask("_sums_over_all").toBool(); }
   // Whether the portable kernel would take thousands of launches.
   bool needs_cuda_kernel() const { return !old_ && ask("_draws_random_bits").toBool(); }
+  bool in_backward() const { return !old_ && ask("_in_backward").toBool(); }
+  // The next three are for an engine that is `in_backward`. See scripted/step/early_step.py.
+  std::vector<int64_t> early_sizes() const { return ask("_early_sizes").toIntVector(); }
+  bool has_stepped_early() const { return ask("_has_stepped_early").toBool(); }
+  void step_early(const c10::IValue& grads) const { ask("_step_early", {grads}); }
   // "min" or "max", or nothing if there is no schedule.
   std::string watched_metric() const {
     return old_ ? old::watched_metric(module_) : ask("_watched_metric").toStringRef();

@@ -1,6 +1,7 @@
 #include "embed/optimizer.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/serialization/import.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 
 #include "embed/archive.h"
 #include "embed/binding.h"
+#include "embed/early_steps.h"
 #include "embed/engine.h"
 #include "embed/fingerprint.h"
 #include "embed/gpu_backend.h"
@@ -104,6 +106,7 @@ struct Optimizer::Shared {
   std::optional<torch::jit::Module> script;
   NamedTensors buffers;
   SaveGate gate;
+  std::shared_ptr<EarlySteps> early;
 };
 
 Optimizer::Optimizer(const std::string& path, const LoadOptions& options)
@@ -113,6 +116,7 @@ Optimizer::Optimizer(const std::string& path, const LoadOptions& options)
 
 Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string& title)
     : module_(std::move(module)), shared_(std::make_shared<Shared>()) {
+  hook_params();
   const Kernel wanted = resolve(kernel);
   if (wanted == Kernel::Portable) return;
   const Engine engine(module_);
@@ -135,6 +139,24 @@ Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string
   if (kernel_ == "native") std::ranges::for_each(engine.lock_owners(), attach_sleeping_lock);
 }
 
+void Optimizer::hook_params() {
+  const Engine engine(module_);
+  if (!engine.in_backward()) return;
+  const auto step = [engine, &gate = shared_->gate](const std::vector<at::Tensor>& grads) {
+    const SaveGate::Call call(gate);
+    with_plain_errors([&] { engine.step_early(optional_tensors(grads)); });
+  };
+  shared_->early = with_plain_errors([&] { return EarlySteps::start(engine, step, /*steps_rest=*/true); });
+}
+
+void Optimizer::accumulating(const std::function<void()>& work) {
+  const std::shared_ptr<EarlySteps> early = shared_->early;
+  if (!early) return work();
+  early->accumulate(true);
+  const auto stop = c10::make_scope_exit([&] { early->accumulate(false); });
+  work();
+}
+
 void Optimizer::bind(const std::vector<at::Tensor>& params) {
   const SaveGate::Call whole(shared_->gate);
   const std::vector<at::Tensor> old = this->params();
@@ -142,6 +164,7 @@ void Optimizer::bind(const std::vector<at::Tensor>& params) {
   shared_->bound = true;
   if (std::ranges::equal(old, params, same_tensor)) return;
   tie_overlapping(module_);
+  hook_params();
   shared_->as_loaded = false;
   shared_->script.reset();
   if (!is_job()) return keep_buffers(module_, {});
@@ -242,7 +265,8 @@ void Optimizer::report(double metric) { call("report", {metric}); }
 std::vector<at::Tensor> Optimizer::own_grads() const {
   std::vector<at::Tensor> grads = params();
   for (at::Tensor& entry : grads) entry = at::Tensor(entry.grad());
-  if (!is_bound() && std::ranges::none_of(grads, &at::Tensor::defined)) {
+  const bool has_stepped = shared_->early && Engine(module_).has_stepped_early();
+  if (!is_bound() && !has_stepped && std::ranges::none_of(grads, &at::Tensor::defined)) {
     throw Error(
         "no parameter has a gradient, and they are still the file's own copy; call bind(model) or "
         "resume(model) "
@@ -255,7 +279,9 @@ std::vector<at::Tensor> Optimizer::own_grads() const {
 bool Optimizer::step() { return step(own_grads()); }
 
 bool Optimizer::step(const std::vector<at::Tensor>& grads) {
-  return call("step", {optional_tensors(grads)}).toBool();
+  const bool stepped = call("step", {optional_tensors(grads)}).toBool();
+  if (shared_->early) shared_->early->end();
+  return stepped;
 }
 
 double Optimizer::step_closure(const std::function<at::Tensor()>& closure) {

@@ -115,7 +115,7 @@ class Optimizer {
   explicit Optimizer(const std::string& path, const LoadOptions& options = {});
 
   // Makes a built-in optimizer by the name of its Python class. It needs the library of an SDK. `options` may
-  // also hold max_grad_norm, skip_nonfinite and master_weights.
+  // also hold max_grad_norm, skip_nonfinite, in_backward and master_weights.
   static Optimizer make(const std::string& rule, const std::vector<Group>& groups,
                         const Options& options = {}, const Schedule& schedule = {},
                         Kernel kernel = Kernel::Auto);
@@ -172,6 +172,9 @@ class Optimizer {
   // One step, for any rule and the only one for LBFGS. `closure` fills .grad() anew and returns the loss.
   // This returns the first loss, and lets through what `closure` throws.
   double step_closure(const std::function<at::Tensor()>& closure);
+  // With in_backward, backward() steps the parameters and step() only ends the iteration. But a backward()
+  // within `work` only adds up gradients.
+  void accumulating(const std::function<void()>& work);
   // Drops the parameters' .grad().
   void zero_grad();
   // The norm of the last step's gradients, before clipping. Nothing if that step took no norm.
@@ -220,6 +223,7 @@ class Optimizer {
   void bind_model(const detail::ModelTensors& model);
   void restore_model(const detail::ModelTensors& model) const;
   void follow_buffers() const;
+  void hook_params();
   std::vector<at::Tensor> own_grads() const;
 
   torch::jit::Module module_;

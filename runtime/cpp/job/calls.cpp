@@ -1,9 +1,12 @@
 #include "job/calls.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "common/input_error.h"
 #include "data/mapping.h"
+#include "embed/early_steps.h"
+#include "embed/gradients.h"
 #include "job/outputs.h"
 
 namespace scriptoptim {
@@ -55,6 +58,34 @@ at::Tensor loss_of(const Optimizer& job, const Batch& batch) {
   // It words the error for a wrong number of columns.
   if (is_whole(batch)) return job.call("loss", {batch}).toTensor();
   return loss_from(job, forward_of(job, inputs_of(job, batch)), batch);
+}
+
+c10::IValue last_gradients_of(const Optimizer& job, const at::Tensor& loss, const Completion& complete) {
+  const Engine engine(job.module());
+  if (!engine.in_backward() || loss.numel() != 1 || !loss.requires_grad())
+    return job.call("_gradients_of", {loss});
+  const auto step = [&](std::vector<at::Tensor> grads) {
+    for (size_t i = 0; complete && i < grads.size(); ++i) {
+      if (grads[i].defined()) grads[i] = complete(i, grads[i]);
+    }
+    engine.step_early(optional_tensors(grads));
+  };
+  std::vector<at::Tensor> grads = engine.params(), trainable;
+  std::ranges::copy_if(grads, std::back_inserter(trainable), &at::Tensor::requires_grad);
+  const std::shared_ptr<EarlySteps> steps = EarlySteps::start(engine, step, /*steps_rest=*/false);
+  try {
+    loss.backward({}, false, false, trainable);
+  } catch (...) {
+    steps->end();
+    if (engine.has_stepped_early())
+      job.call("step", {optional_tensors(std::vector<at::Tensor>(grads.size()))});
+    throw;
+  }
+  for (at::Tensor& entry : grads) entry = at::Tensor(entry.grad());
+  steps->end();
+  if (!engine.has_stepped_early() && std::ranges::none_of(grads, &at::Tensor::defined))
+    return job.call("_gradients_of", {loss});  // It words the error.
+  return optional_tensors(grads);
 }
 
 std::optional<double> step_with(const Optimizer& job,

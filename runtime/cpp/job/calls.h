@@ -36,6 +36,13 @@ c10::IValue forward_of(const Optimizer& job, std::span<const at::Tensor> inputs,
 
 at::Tensor loss_of(const Optimizer& job, const Batch& batch);
 
+// Turns a parameter's gradient of the last loss into the one to step on.
+using Completion = std::function<at::Tensor(size_t index, const at::Tensor& grad)>;
+
+// The gradients of the last loss of a step. A job that is in_backward steps its large parameters meanwhile,
+// and gives None for those.
+c10::IValue last_gradients_of(const Optimizer& job, const at::Tensor& loss, const Completion& complete = {});
+
 // One step, for which `gradients` is called as often as the rule asks. Returns the first loss, or nothing,
 // with no step, if `gradients` has none to give.
 std::optional<double> step_with(const Optimizer& job,

@@ -29,7 +29,7 @@ bool lacks_labels(const Optimizer& job, const Batch& batch) {
 
 PartSum::PartSum(const Optimizer& job, Weighing weighing) : job_(job), weighing_(weighing) {}
 
-void PartSum::add(const Batch& batch, int64_t rows) {
+void PartSum::add(const Batch& batch, int64_t rows, bool is_last) {
   // A watch slows every operator, so it runs only if the weight needs it, and sees the model only if the loss
   // is in there.
   const bool counts_labels = weighing_ == Weighing::WeightedLabels || weighing_ == Weighing::Labels;
@@ -42,30 +42,39 @@ void PartSum::add(const Batch& batch, int64_t rows) {
   const double weight = weight_of(weighing_, watch ? watch->losses() : std::vector<LabelLoss>(), rows);
   watch.reset();
   if (weight == 0) return;
+  const auto complete = [&](size_t index, const at::Tensor& grad) {
+    if (parts_ == 0) return grad;
+    at::Tensor sum = std::exchange(grads_[index], {});
+    add_gradient(sum, grad, weight);
+    return sum.mul_(normaliser(weight_ + weight)).to(grad.scalar_type());
+  };
   // First, so that the activations are freed before the model runs again.
-  const c10::IValue grads = job_.call("_gradients_of", {loss});
+  const c10::IValue grads = is_last && !std::isnan(value) ? last_gradients_of(job_, loss, complete)
+                                                          : job_.call("_gradients_of", {loss});
   if (std::isnan(value) && lacks_labels(job_, batch)) return;
   add_gradients(grads, weight);
   loss_ += value * weight;
   weight_ += weight;
 }
 
+void PartSum::add_gradient(at::Tensor& sum, const at::Tensor& grad, double weight) const {
+  if (parts_ == 1 && sum.defined()) sum = weighted(sum, scale_);
+  if (!grad.defined()) return;
+  if (!sum.defined()) {
+    sum = parts_ == 0 ? grad : weighted(grad, weight);
+  } else if (sum.is_sparse() || grad.is_sparse()) {
+    sum = sum.is_sparse() ? weighted(grad, weight).add(sum) : sum.add_(weighted(grad, weight));
+  } else {
+    sum.add_(grad, weight);
+  }
+}
+
 void PartSum::add_gradients(const c10::IValue& grads, double weight) {
   const at::NoGradGuard no_grad;
   grads_.resize(grads.toListRef().size());
   for (size_t i = 0; i < grads_.size(); ++i) {
-    at::Tensor& sum = grads_[i];
-    if (parts_ == 1 && sum.defined()) sum = weighted(sum, scale_);
     const c10::IValue& entry = grads.toListRef()[i];
-    if (entry.isNone()) continue;
-    const at::Tensor& grad = entry.toTensor();
-    if (!sum.defined()) {
-      sum = parts_ == 0 ? grad : weighted(grad, weight);
-    } else if (sum.is_sparse() || grad.is_sparse()) {
-      sum = sum.is_sparse() ? weighted(grad, weight).add(sum) : sum.add_(weighted(grad, weight));
-    } else {
-      sum.add_(grad, weight);
-    }
+    add_gradient(grads_[i], entry.isNone() ? at::Tensor() : entry.toTensor(), weight);
   }
   scale_ = parts_++ == 0 ? weight : 1;
 }

@@ -11,8 +11,9 @@ class PartSum {
  public:
   PartSum(const Optimizer& job, Weighing weighing);
 
-  // A batch in which no label counts weighs nothing.
-  void add(const Batch& batch, int64_t rows);
+  // A batch in which no label counts weighs nothing. If it `is_last` of all, here and on any other rank, a
+  // job that is in_backward steps its large parameters, which then have no gradient.
+  void add(const Batch& batch, int64_t rows, bool is_last);
 
   double loss() const { return loss_; }
   double weight() const { return weight_; }
@@ -27,6 +28,8 @@ class PartSum {
 
  private:
   void add_gradients(const c10::IValue& grads, double weight);
+  // To one parameter's sum. `grad` may be undefined.
+  void add_gradient(at::Tensor& sum, const at::Tensor& grad, double weight) const;
 
   const Optimizer& job_;
   const Weighing weighing_;

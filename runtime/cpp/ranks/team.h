@@ -55,7 +55,8 @@ class Team {
         const auto own = share(rows.subspan(first, std::min(batch_size, rows.size() - first)));
         if (own.empty()) continue;
         if (batch.empty() || rows.size() > batch_size) batch = data.batch(own);
-        as_input_error([&] { sum.add(batch, std::ssize(own)); });
+        const bool is_last = size() == 1 && first + batch_size >= rows.size();
+        as_input_error([&] { sum.add(batch, std::ssize(own), is_last); });
       }
       return total(job, std::move(sum));
     });

@@ -1,7 +1,7 @@
 // Usage: drive native|portable, in a folder with opt.pt and model.pt. Prints each error, and writes
 // opt_out.pt and model_out.pt for test_embedding.py to check.
 // Or: drive HOW STEPS, which joins the model to the optimizer in one of the ways in train(), and writes the
-// same. Or: drive threads.
+// same. Or: drive threads|early.
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <scriptoptim/optimizer.h>
@@ -56,11 +56,30 @@ void save_while_stepping() {
   }
 }
 
+// Each step has two gradients. The last line is that of a second backward before step().
+void step_in_backward() {
+  torch::jit::Module model = torch::jit::load("model.pt");
+  scriptoptim::Optimizer optimizer("opt.pt", {.kernel = scriptoptim::Kernel::Portable});
+  optimizer.bind(model);
+  const auto backward = [&] { model.forward({at::ones({2, 4})}).toTensor().square().sum().backward(); };
+  for (int step = 0; step < 3; ++step) {
+    optimizer.accumulating(backward);
+    backward();
+    for (const at::Tensor& param : optimizer.params()) std::cout << param.grad().defined();
+    if (step < 2) optimizer.step();
+  }
+  std::cout << '\n';
+  print_error(backward);
+  optimizer.step();
+  model.save("model_out.pt");
+}
+
 int main(int argc, char** argv) {
   if (argc == 2 && std::string(argv[1]) == "threads") {
     print_error(save_while_stepping);
     return 0;
   }
+  if (argc == 2 && std::string(argv[1]) == "early") return step_in_backward(), 0;
   if (argc == 3) {
     print_error([&] { train(argv[1], std::stoi(argv[2])); });
     return 0;
