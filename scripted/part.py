@@ -221,7 +221,10 @@ class Part:
         if early is not None:
             self.kernels.early = None
             store = self.store
-            self.count_idle([early.get(index) for index in range(len(store.params))])
+            stepped: list[Tensor | None] = []
+            for index in range(len(store.params)):
+                stepped.append(early.get(index))
+            self.count_idle(stepped)
             for index, state in enumerate(store.state if store.traits.counts_every_step else store.state[:0]):
                 if len(state) == 0 and float(store.scalars[index][0]) == 1.0:  # `opt.state` now shows it.
                     store.revision += 1

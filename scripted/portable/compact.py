@@ -111,7 +111,7 @@ def _counters(stream: Stream, places: list[Tensor], seed: int) -> Tensor:
     offsets = torch.arange(product(shape[len(places) :]), device=places[0].device)
     for dim, place in enumerate(places):
         offsets = offsets + place.unsqueeze(1) * product(shape[dim + 1 :])
-    return counters_at(offsets.view(-1), first_counter(seed, stream.hashed_name, 0))
+    return counters_at(offsets.view(-1), seed, first_counter(seed, stream.hashed_name, 0))
 
 
 def _indexing(places: list[Tensor]) -> list[Tensor | None]:
@@ -222,8 +222,8 @@ class Compact:
         streams, device = _streams_of(update, row, None), row[0].device
         results = _run_converted(update, streams)
         owners = torch.repeat_interleave(torch.tensor(sizes), output_size=len(row[0])).to(device)
-        offsets = counters_at(torch.arange(len(row[0]), dtype=torch.int32, device=device), 0)
         seeds = [update.seed_of(index) for index in indices]
+        offsets = counters_at(torch.arange(len(row[0]), dtype=torch.int32, device=device), seeds[0], 0)
         for stream, result in zip(streams, results):
             if result is not None and stream.random:
                 firsts: list[int] = []

@@ -27,8 +27,13 @@ def _mix(x: int) -> int:
 
 
 def seed_of(step: float, position: int) -> int:
-    """For one parameter in one step. Conversions between steps use step 0."""
-    return _mix(_mix(int(step)) + position)
+    """For one parameter in one step. Conversions between steps use step 0.
+
+    Its upper half is the distance between neighbours' counters. Were that the same in every step, two steps'
+    counters would differ by a constant, which `random_bits` does not mix away.
+    """
+    stride = (_mix(int(step) + 0x9E3779B1) >> 1) | 1
+    return (stride << 32) + _mix(_mix(int(step)) + position)
 
 
 def name_hash(name: str) -> int:
@@ -41,13 +46,13 @@ def name_hash(name: str) -> int:
 
 def first_counter(seed: int, hashed_name: int, index: int) -> int:
     """`counters_at` for one index, as an int32."""
-    value = ((index & 0xFFFFFFFF) * -0x61C8864F + _mix(seed + hashed_name)) & 0xFFFFFFFF
+    value = ((index & 0xFFFFFFFF) * (seed >> 32) + _mix((seed & 0xFFFFFFFF) + hashed_name)) & 0xFFFFFFFF
     return (value ^ 0x80000000) - 0x80000000
 
 
-def counters_at(offsets: Tensor, first: int) -> Tensor:
+def counters_at(offsets: Tensor, seed: int, first: int) -> Tensor:
     """What the random bits are made from, for the elements that come `offsets` after the one with `first`."""
-    return offsets.to(torch.int32).mul(-0x61C8864F).add_(first)  # 0x9E3779B1
+    return offsets.to(torch.int32).mul(seed >> 32).add_(first)
 
 
 def random_bits(counters: Tensor, count: int) -> Tensor:

@@ -92,7 +92,9 @@ def write(part: Stream, values: Tensor, seed: int, start: int) -> None:
     """`start` is the place of its first element in the whole stream."""
     if part.random:
         offsets = torch.arange(values.numel(), dtype=torch.int32, device=values.device)
-        write_at_random(part, values, counters_at(offsets, first_counter(seed, part.hashed_name, start)))
+        write_at_random(
+            part, values, counters_at(offsets, seed, first_counter(seed, part.hashed_name, start))
+        )
     else:
         part.values.copy_(values.reshape(part.values.size()))
 

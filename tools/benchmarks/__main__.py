@@ -14,6 +14,7 @@ import torch
 from benchmarks import report
 
 SUITES = [
+    "iteration",
     "steps",
     "rules",
     "formats",

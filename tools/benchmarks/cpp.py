@@ -27,7 +27,7 @@ def _lines(*command: object) -> list[str]:
     return result.stdout.splitlines()
 
 
-def _build(artifact: Path) -> Path:
+def build(artifact: Path) -> Path:
     return Path(_lines(sys.executable, "-m", "scriptoptim", "build", artifact)[-1])
 
 
@@ -46,7 +46,7 @@ def _steps(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
         for workload in ("mlp", "tiny", "dcgan"):
             params = [torch.randn(shape, requires_grad=True) for shape in shapes(workload)]
             so.save(getattr(so, rule)(params, **options), artifact)
-            program = program or _program(_build(artifact).parent)
+            program = program or _program(build(artifact).parent)
             for threads in thread_counts:
                 times = json.loads(_lines(program, artifact, rule, threads)[-1])
                 peer = {"torch::optim": times["torch::optim"]}
@@ -77,7 +77,7 @@ def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
     so.save(so.Adam(model.parameters()), job, model=model, loss=torch.nn.CrossEntropyLoss())
     torch.save(training, data)
     flags = ["--data", data, "--out", out, "--no-shuffle", "--batch-size", _BATCH_SIZE]
-    train = [_build(job), "train", job, *flags]
+    train = [build(job), "train", job, *flags]
     _lines(*train)
     _python_epochs(model, *training, 1)
     torch.testing.assert_close(so.load(out).params(), list(model.parameters()), rtol=1e-4, atol=1e-5)
@@ -85,7 +85,7 @@ def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
         torch.set_num_threads(threads)
         ours, theirs = [], []
         for _ in range(5):
-            ours += _epoch_seconds(*train, "--epochs", _EPOCHS, "--threads", threads)
+            ours += epoch_seconds(*train, "--epochs", _EPOCHS, "--threads", threads)
             theirs += _python_epochs(classifier(), *training, _EPOCHS)
         yield row(
             "digits epoch in the runner",
@@ -95,7 +95,7 @@ def _epochs(folder: Path, thread_counts: list[int]) -> Iterator[Row]:
         )
 
 
-def _epoch_seconds(*command: object) -> list[float]:
+def epoch_seconds(*command: object) -> list[float]:
     ends = [0.0, *(json.loads(line)["seconds"] for line in _lines(*command)[:-1])]
     return [end - start for start, end in itertools.pairwise(ends)]
 

@@ -15,7 +15,7 @@ from benchmarks.timing import Row, medians, row
 from benchmarks.workloads import shapes
 
 OURS: dict[str, dict[str, Any]] = {
-    "bf16": {},
+    "bf16": {"stochastic_rounding": False},
     "bf16, stochastic rounding": {"stochastic_rounding": True},
     "bf16, master weights": {"master_weights": True},
     "bf16, 8-bit state": {"state_dtype": "8bit", "stochastic_rounding": True},
@@ -26,7 +26,8 @@ PEERS: dict[str, tuple[str, str, str, dict[str, Any]]] = {
     "bitsandbytes": ("bf16, 8-bit state", "bitsandbytes.optim", "AdamW8bit", {}),
     "torchao": ("bf16, 8-bit state", "torchao.optim", "AdamW8bit", {"bf16_stochastic_round": True}),
 }
-TARGETS = {"bf16": (1.3, 1.0), "bf16, 8-bit state": (0.7, 2.0)}
+# Over float32, and over the peers.
+TARGETS = {"bf16": (1.3, 1.0), "bf16, master weights": (0.85, None), "bf16, 8-bit state": (0.65, 2.0)}
 
 
 def _race(workload: str) -> Iterator[Row]:
@@ -52,6 +53,8 @@ def _race(workload: str) -> Iterator[Row]:
         if importlib.util.find_spec(module.partition(".")[0]):
             enter(name, getattr(importlib.import_module(module), kind), copies(start, grads), **options)
     times = medians(calls)
+    at_random = "bf16, stochastic rounding"
+    yield row(f"{workload} {at_random}, against plain", times[at_random], {"our bf16": times["bf16"]}, 0.85)
     for name in OURS:
         over_float32, over_peers = TARGETS.get(name, (None, None))
         yield row(f"{workload} {name}", times[name], {"our float32": times["float32"]}, over_float32)

@@ -27,7 +27,10 @@ def line(row: Row) -> str:
 
 def table(rows: list[Row]) -> str:
     """One line for each case and one column for each thread count. A ratio below its target is bold."""
-    if "value" in rows[0]:
+    figures, races = [row for row in rows if "value" in row], [row for row in rows if "value" not in row]
+    if figures and races:
+        return f"{table(races)}\n\n{table(figures)}"
+    if figures:
         head = ["Case", "Measured", "Limit"]
         body = [
             [r["case"], f"{r['value']:.2f} {r['unit']}", f"{r['limit']:g} {r['unit']}" if r["limit"] else ""]

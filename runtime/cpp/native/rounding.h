@@ -14,7 +14,7 @@ constexpr unsigned mix(unsigned x) {
 }
 
 // An element's counter is its stream's key plus its index times this.
-constexpr unsigned kCounterStep = 0x9E3779B1u;
+constexpr unsigned stride_of(unsigned step) { return mix(step + 0x9E3779B1u) >> 1 | 1; }
 
 constexpr unsigned key_of(unsigned step, unsigned position, unsigned hashed_name) {
   return mix(mix(mix(step) + position) + hashed_name);
@@ -82,20 +82,25 @@ struct Codes {
     return floats_of((254 - scale) << 23);
   }
 
-  template <class F, class B>
+  // The next two are quicker if they are told that nothing needs the code of infinity or of NaN.
+  template <bool kOrdinary = false, class F, class B>
   static SCRIPTOPTIM_INLINE F decode(B code, F unit) {
     const B size = kSigned ? code & 127 : code;
     const F high = floats_of((size + 1024) << 20);
-    const B bits = size >= kInfinite ? size << 22 | 0x7F800000 : bits_of(smaller(high - 2.0f, high * 0.5f));
+    B bits = bits_of(smaller(high - 2.0f, high * 0.5f));
+    if constexpr (!kOrdinary) bits = size >= kInfinite ? size << 22 | 0x7F800000 : bits;
     return floats_of(kSigned ? bits | (code << 24 & 0x80000000) : bits) * unit;
   }
 
-  template <class F, class B>
+  template <bool kOrdinary = false, class F, class B>
   static SCRIPTOPTIM_INLINE B encode(F x, F inverse, B counter) {
-    const B rounded = (lifted(fabs(x) * inverse, 2.0f) + random_bits(counter, 20)) >> 20;
+    const F unsigned_x = kOrdinary && !kSigned ? x : fabs(x);
+    const B rounded = (lifted(unsigned_x * inverse, 2.0f) + random_bits(counter, 20)) >> 20;
     const B size = smaller(rounded, B{} + kInfinite), not_a_number = B{} + kInfinite + 1;
     if constexpr (kSigned) {
-      return (x != x ? not_a_number : size) | (bits_of(x) >> 24 & 128);
+      return (kOrdinary ? rounded : x != x ? not_a_number : size) | (bits_of(x) >> 24 & 128);
+    } else if constexpr (kOrdinary) {
+      return larger(rounded, smaller(bits_of(x), B{} + 1));
     } else {
       return x > F{} ? larger(size, B{} + 1) : x == F{} ? B{} : not_a_number;
     }

@@ -25,15 +25,19 @@ SCRIPTOPTIM_INLINE void read_each(const char* from, Index count, Body body) {
   body(whole, last);
 }
 
+// The counter of a chunk's first element, and the distance to the next one's.
+struct Draws {
+  unsigned first = 0, stride = 0;
+};
+
 // Stores body(i, counters) for each register.
 template <class Raw, class Body>
-SCRIPTOPTIM_INLINE void write_each(char* to, Index count, unsigned first_counter, Body body) {
+SCRIPTOPTIM_INLINE void write_each(char* to, Index count, Draws draws, Body body) {
   constexpr Index kSize = sizeof(Raw) / kFloats;
-  Bits counters{};
-  for (int lane = 0; lane < kFloats; ++lane) counters[lane] = lane * kCounterStep;
-  counters += first_counter;
+  Bits counters = lanes_times(draws.stride) + draws.first;
   const Index whole = count / kFloats;
-  for (Index i = 0; i < whole; ++i, counters += kFloats * kCounterStep) {
+#pragma GCC unroll 2
+  for (Index i = 0; i < whole; ++i, counters += kFloats * draws.stride) {
     write<Raw>(to + i * sizeof(Raw), body(i, counters));
   }
   if (count % kFloats == 0) return;
@@ -47,13 +51,26 @@ void decode_halves(const char* from, Index count, Floats* column) {
 }
 
 template <Format kFormat>
-void encode_halves(const Floats* column, Index count, char* to, bool random, unsigned counter) {
+void encode_halves(const Floats* column, Index count, char* to, bool random, Draws draws) {
   if (!random)
-    return write_each<Shorts>(to, count, 0, [&](Index i, Bits) { return encode(column[i], kFormat); });
-  write_each<Shorts>(to, count, counter, [&](Index i, Bits counters) {
+    return write_each<Shorts>(to, count, {}, [&](Index i, Bits) { return encode(column[i], kFormat); });
+  write_each<Shorts>(to, count, draws, [&](Index i, Bits counters) {
     return narrow(kFormat == Format::kHalf ? half_at_random(column[i], counters)
                                            : bfloat16_at_random(column[i], counters));
   });
+}
+
+constexpr int kPerBlock = kBlock / kFloats;
+
+// Whether a whole chunk has no code for infinity or NaN.
+template <class Code>
+SCRIPTOPTIM_INLINE bool are_ordinary(const char* codes) {
+  typedef unsigned char Run __attribute__((vector_size(sizeof(Halves) > 32 ? 32 : sizeof(Halves))));
+  Run most{};
+  for (Index at = 0; at < kChunk; at += sizeof(Run))
+    most = larger(most, read<Run>(codes + at) & (unsigned char)(Code::kInfinite | 1));
+  const Run special = Run(most >= (unsigned char)(Code::kInfinite)), none{};
+  return __builtin_memcmp(&special, &none, sizeof none) == 0;
 }
 
 template <class Code>
@@ -61,37 +78,72 @@ void decode_codes(const char* from, const unsigned char* scales, Index count, Fl
   Floats units[kChunk / kBlock / kFloats];
   read_each<Bytes>(reinterpret_cast<const char*>(scales), (count + kBlock - 1) / kBlock,
                    [&](Index i, Bytes raw) { units[i] = Code::unit_of(widen(raw)); });
-  read_each<Bytes>(from, count, [&](Index i, Bytes raw) {
-    const float unit = reinterpret_cast<const float*>(units)[Word(i) * kFloats / kBlock];
-    column[i] = Code::decode(widen(raw), unit - Floats{});
-  });
+  const auto unit = [&](Word i) { return reinterpret_cast<const float*>(units)[i / kPerBlock] - Floats{}; };
+  if (count < kChunk || !are_ordinary<Code>(from))
+    return read_each<Bytes>(from, count,
+                            [&](Index i, Bytes raw) { column[i] = Code::decode(widen(raw), unit(i)); });
+#pragma GCC unroll 4
+  for (int i = 0; i < kChunk / kFloats; ++i)
+    column[i] = Code::template decode<true>(widen(read<Bytes>(from + i * kFloats)), unit(i));
+}
+
+// The greatest bits of `size` in each block. Neighbours are compared four times over, so that 16 registers
+// become one with a lane for each block.
+template <class Size>
+SCRIPTOPTIM_INLINE Bits tops(const Floats* x, Size size) {
+  const auto paired = [](Floats a, Floats b) { return Floats(larger(Bits(evens(a, b)), Bits(odds(a, b)))); };
+  Floats level[kFloats];
+#pragma GCC unroll 16
+  for (int block = 0; block < kFloats; ++block) {
+    Bits top = Bits(size(x[block * kPerBlock]));
+#pragma GCC unroll 4
+    for (int i = 1; i < kPerBlock; ++i) top = larger(top, Bits(size(x[block * kPerBlock + i])));
+    level[block] = Floats(top);
+  }
+#pragma GCC unroll 4
+  for (int count = kFloats / 2; count > 0; count /= 2) {
+#pragma GCC unroll 8
+    for (int i = 0; i < count; ++i) level[i] = paired(level[2 * i], level[2 * i + 1]);
+  }
+  return Bits(level[0]);
 }
 
 // Writes zeros after the column's last element.
-template <class Code>
-void encode_codes(Floats* column, Index count, char* to, unsigned char* scales, unsigned counter) {
-  // Neighbours are compared four times over, so that 16 registers become one with a lane for each block.
+template <bool kSigned>
+void encode_codes(Floats* column, Index count, char* to, unsigned char* scales, Draws draws) {
+  using Code = Codes<kSigned>;
   const Index blocks = (count + kBlock - 1) / kBlock, groups = registers_for(blocks);
   if (const Index rest = groups * kBlock * kFloats - count)
     __builtin_memset(reinterpret_cast<float*>(column) + count, 0, rest * sizeof(float));
   Floats inverses[kChunk / kBlock / kFloats];
-  write_each<Bytes>(reinterpret_cast<char*>(scales), blocks, 0, [&](Index group, Bits) {
-    const auto paired = [](Floats a, Floats b) { return larger(evens(a, b), odds(a, b)); };
-    const auto of_four = [&](const Floats* x) {
-      return paired(paired(Code::finite_size(x[0]), Code::finite_size(x[1])),
-                    paired(Code::finite_size(x[2]), Code::finite_size(x[3])));
-    };
-    Floats quarters[4];
-    for (int k = 0; k < 4; ++k) quarters[k] = of_four(column + group * kBlock + 4 * k);
-    const Bits scale =
-        Code::scale_for(paired(paired(quarters[0], quarters[1]), paired(quarters[2], quarters[3])));
+  bool is_ordinary = true;
+  write_each<Bytes>(reinterpret_cast<char*>(scales), blocks, {}, [&](Index group, Bits) {
+    Bits largest = tops(column + group * kBlock, [](Floats x) { return kSigned ? fabs(x) : x; });
+    if (const Bits special = Bits(largest >= 0x7F800000), none{};
+        __builtin_memcmp(&special, &none, sizeof none)) {
+      is_ordinary = false;
+      largest = tops(column + group * kBlock, Code::template finite_size<Floats>);
+    }
+    const Bits scale = Code::scale_for(Floats(largest));
     inverses[group] = Code::inverse_of(scale);
     return to_bytes(scale);
   });
-  write_each<Bytes>(to, count, counter, [&](Index i, Bits counters) {
-    const float inverse = reinterpret_cast<const float*>(inverses)[Word(i) * kFloats / kBlock];
-    return to_bytes(Code::encode(column[i], inverse - Floats{}, counters));
-  });
+  const auto inverse = [&](Word i) {
+    return reinterpret_cast<const float*>(inverses)[i / kPerBlock] - Floats{};
+  };
+  if (count < kChunk || !is_ordinary) {
+    return write_each<Bytes>(to, count, draws, [&](Index i, Bits counters) {
+      return to_bytes(Code::encode(column[i], inverse(i), counters));
+    });
+  }
+  Bits counters = lanes_times(draws.stride) + draws.first;
+  for (int i = 0; i < kChunk / kFloats; i += 4) {
+    Bits codes[4];
+#pragma GCC unroll 4
+    for (int k = 0; k < 4; ++k, counters += kFloats * draws.stride)
+      codes[k] = Code::template encode<true>(column[i + k], inverse(i + k), counters);
+    write_bytes(to + i * kFloats, codes);
+  }
 }
 
 // Some elements of one row of codes, if there are codes. `block` is the first one's.
@@ -118,35 +170,34 @@ inline void load_column(const Streams& streams, int s, const Chunk& chunk, void*
   }
 }
 
-inline void store_column(const Streams& streams, int s, const Chunk& chunk, void* from, unsigned key) {
+inline void store_column(const Streams& streams, int s, const Chunk& chunk, void* from, Draws of_stream) {
   const Format format = streams.format[s];
   const Compact* compact = streams.compact;
   char* to = streams.data[s] + chunk.begin * size_of(format);
   Floats* column = static_cast<Floats*>(from);
   const bool random = compact && compact->random >> s & 1;
-  const unsigned counter = random ? key + unsigned(compact->origin + chunk.begin) * kCounterStep : 0;
+  const unsigned origin = random ? compact->origin + chunk.begin : 0;
+  const Draws draws{of_stream.first + origin * of_stream.stride, of_stream.stride};
   switch (format) {
     case Format::kBFloat16:
-      return encode_halves<Format::kBFloat16>(column, chunk.count, to, random, counter);
+      return encode_halves<Format::kBFloat16>(column, chunk.count, to, random, draws);
     case Format::kHalf:
-      return encode_halves<Format::kHalf>(column, chunk.count, to, random, counter);
+      return encode_halves<Format::kHalf>(column, chunk.count, to, random, draws);
     case Format::kSigned8:
-      return encode_codes<Codes<true>>(column, chunk.count, to, compact->scales[s] + chunk.block, counter);
+      return encode_codes<true>(column, chunk.count, to, compact->scales[s] + chunk.block, draws);
     case Format::kUnsigned8:
-      return encode_codes<Codes<false>>(column, chunk.count, to, compact->scales[s] + chunk.block, counter);
+      return encode_codes<false>(column, chunk.count, to, compact->scales[s] + chunk.block, draws);
     default:
       __builtin_memcpy(to, from, chunk.count * size_of(format));
   }
 }
 
-// Where someone else has written the parameter, their value wins over the master's.
 inline void take_master(const Streams& streams, const Chunk& chunk, void* param) {
   const char* from = streams.data[kMaster] + chunk.begin * sizeof(float);
   const Format half = streams.format[kParam];
   Floats* column = static_cast<Floats*>(param);
-  read_each<Floats>(from, chunk.count, [&](Index i, Floats master) {
-    column[i] = decode(encode(master, half), half) == column[i] ? master : column[i];
-  });
+  read_each<Floats>(from, chunk.count,
+                    [&](Index i, Floats master) { column[i] = mastered(column[i], master, half); });
 }
 
 }  // namespace scriptoptim::native::cpu

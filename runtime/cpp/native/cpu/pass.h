@@ -48,11 +48,11 @@ void run_pass_as(const Pass& pass, Map map, const Coefficients& in, const Stream
   char* columns[kColumns];
   for (int k = 0; k < kColumns; ++k) columns[k] = reinterpret_cast<char*>(copies[k]);
   const unsigned reads = pass.read & in.read, writes = pass.written & in.written;
-  unsigned keys[Rule::kStreams] = {};
+  Draws draws[Rule::kStreams];
   Index width = 0;
   for (int s = 0; streams.compact && s < Rule::kStreams; ++s) {
     if ((reads | writes) >> s & 1 && is_coded(streams.format[s])) width = streams.compact->width;
-    keys[s] = key_of(in.step, streams.compact->position, Rule::hashed_name(s));
+    draws[s] = {key_of(in.step, streams.compact->position, Rule::hashed_name(s)), stride_of(in.step)};
   }
   Cursor cursors[kMaxOperands];
   const int inputs = Rule::kHasOperands ? pass.inputs : 0,
@@ -106,10 +106,10 @@ void run_pass_as(const Pass& pass, Map map, const Coefficients& in, const Stream
       }
     }
     if (streams.data[kMaster] && writes >> kParam & 1)
-      store_column(streams, kMaster, chunk, columns[kParam], 0);
+      store_column(streams, kMaster, chunk, columns[kParam], {});
     for (unsigned left = writes & copied; left; left &= left - 1) {
       const int s = __builtin_ctz(left);
-      store_column(streams, s, chunk, columns[s], keys[s]);
+      store_column(streams, s, chunk, columns[s], draws[s]);
     }
   }
 }

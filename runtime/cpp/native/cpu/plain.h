@@ -43,6 +43,12 @@ SCRIPTOPTIM_INLINE Bits widen(Shorts x) { return __builtin_convertvector(x, Bits
 SCRIPTOPTIM_INLINE Shorts narrow(Bits x) { return __builtin_convertvector(x, Shorts); }
 SCRIPTOPTIM_INLINE Bits widen(Bytes x) { return __builtin_convertvector(x, Bits); }
 SCRIPTOPTIM_INLINE Bytes to_bytes(Bits x) { return __builtin_convertvector(x, Bytes); }
+SCRIPTOPTIM_INLINE void write_bytes(char* to, const Bits (&x)[4]) {
+  for (int i = 0; i < 4; ++i) {
+    const Bytes bytes = to_bytes(x[i]);
+    __builtin_memcpy(to + i * sizeof bytes, &bytes, sizeof bytes);
+  }
+}
 SCRIPTOPTIM_INLINE Doubles doubles_at(const float* x) { return Doubles{x[0], x[1]}; }
 SCRIPTOPTIM_INLINE Bits low_and_high(Bits a, Bits b) { return (a & 0xFFFF) | (b & 0xFFFF0000); }
 

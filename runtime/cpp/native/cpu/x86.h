@@ -61,6 +61,12 @@ using RawShorts = __m256i;
 SCRIPTOPTIM_INLINE Shorts narrow(Bits x) { return Shorts(_mm512_cvtepi32_epi16(__m512i(x))); }
 SCRIPTOPTIM_INLINE Bits widen(Bytes x) { return Bits(_mm512_cvtepu8_epi32(__m128i(x))); }
 SCRIPTOPTIM_INLINE Bytes to_bytes(Bits x) { return Bytes(_mm512_cvtepi32_epi8(__m512i(x))); }
+SCRIPTOPTIM_INLINE void write_bytes(char* to, const Bits (&x)[4]) {
+  for (int i = 0; i < 4; ++i) {
+    const Bytes bytes = to_bytes(x[i]);
+    __builtin_memcpy(to + i * sizeof bytes, &bytes, sizeof bytes);
+  }
+}
 SCRIPTOPTIM_INLINE Bits low_and_high(Bits a, Bits b) { return (a & 0xFFFF) | (b & 0xFFFF0000); }
 
 // Of the lanes of `a` and then `b`.
@@ -78,6 +84,12 @@ SCRIPTOPTIM_INLINE Shorts narrow(Bits x) {
 SCRIPTOPTIM_INLINE Bits widen(Bytes x) { return Bits(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(Index(x)))); }
 SCRIPTOPTIM_INLINE Bytes to_bytes(Bits x) {
   return Bytes(_mm_cvtsi128_si64(_mm_packus_epi16(__m128i(narrow(x)), __m128i(narrow(x)))));
+}
+SCRIPTOPTIM_INLINE void write_bytes(char* to, const Bits (&x)[4]) {
+  const __m256i mixed = _mm256_packus_epi16(_mm256_packus_epi32(__m256i(x[0]), __m256i(x[1])),
+                                            _mm256_packus_epi32(__m256i(x[2]), __m256i(x[3])));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm256_permutevar8x32_epi32(mixed, __m256i(Bits{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 SCRIPTOPTIM_INLINE Bits low_and_high(Bits a, Bits b) {
   return Bits(_mm256_blend_epi16(__m256i(a), __m256i(b), 0xAA));

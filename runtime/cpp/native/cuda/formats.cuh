@@ -90,8 +90,8 @@ SCRIPTOPTIM_INLINE void load(const char* data, const unsigned char* scales, cons
 
 // Codes are stored a whole block at a time.
 template <Format kFormat, bool kRandom, int kWidth, class V>
-SCRIPTOPTIM_INLINE void store(char* data, unsigned char* scales, unsigned key, const Place<kWidth>& place,
-                              const V* from) {
+SCRIPTOPTIM_INLINE void store(char* data, unsigned char* scales, unsigned key, unsigned stride,
+                              const Place<kWidth>& place, const V* from) {
   using Code = Codec<kFormat>;
   using Raw = typename Code::Raw;
   Raw* to = reinterpret_cast<Raw*>(data) + place.at;
@@ -109,7 +109,7 @@ SCRIPTOPTIM_INLINE void store(char* data, unsigned char* scales, unsigned key, c
   Wide<Raw, kWidth> wide;
 #pragma unroll
   for (int k = 0; k < kWidth; ++k) {
-    const unsigned counter = key + (unsigned(place.at) + k) * kCounterStep;
+    const unsigned counter = key + (unsigned(place.at) + k) * stride;
     if constexpr (is_coded(kFormat)) {
       wide.at[k] = Code::encode(from[k], inverse, counter);
     } else if constexpr (kRandom) {

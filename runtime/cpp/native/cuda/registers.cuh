@@ -141,7 +141,8 @@ struct Registers {
     if constexpr (has(s) && Part::kEverWritten >> kFlag & 1) {
       const unsigned key = key_of(constants.step, memory.position, Rule::hashed_name(s));
       if (constants.written >> kFlag & 1)
-        store<format_of(s), is_random(s)>(memory.data[s], memory.scales[s], key, place, x[s]);
+        store<format_of(s), is_random(s)>(memory.data[s], memory.scales[s], key, stride_of(constants.step),
+                                          place, x[s]);
     }
     if constexpr (s + 1 < Part::kStreams) store_all<s + 1>(memory, place, constants);
   }
