@@ -96,15 +96,15 @@ def _add_trace(
 ) -> None:
     def recorded(*values: Any) -> Output:
         with Recording(before), tracing_functions(), tracing_lengths():
-            try:
-                return _keeping_buffers(original, lambda: run(*values))
-            except RuntimeError as error:  # The eager model has just run.
-                cause = str(error).strip().splitlines()[0]
-                raise ValueError(f"torch cannot trace the model ({users_line(error)}): {cause}") from error
+            return _keeping_buffers(original, lambda: run(*values))
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", jit.TracerWarning)  # What they warn of has become a check.
-        jit.add_trace(holder, name, recorded, inputs)
+        try:
+            jit.add_trace(holder, name, recorded, inputs)
+        except RuntimeError as error:  # The eager model has just run.
+            cause = str(error).strip().splitlines()[0]
+            raise ValueError(f"torch cannot trace the model ({users_line(error)}): {cause}") from error
 
 
 def _labels(model: nn.Module, example: Example, before: Before) -> list[str]:

@@ -323,6 +323,8 @@ class Optimizer(_Torch):
                 setattr(self, name, state[name])
             return
         vars(self).pop("_mirror", None)
+        for group in (self.defaults, *self.param_groups):
+            group.update(self._spec.gained | group)
         all_values = [dict(group) for group in self.param_groups]
         self._start(settings.checked(own))
         # Starting a schedule has set the rates to their first values.

@@ -55,6 +55,8 @@ class Spec:
     kept: Group = field(default_factory=dict)
     # Arguments that its namesake lacks. Groups have them only when they are on.
     unlisted: tuple[str, ...] = ()
+    # The defaults of arguments that an older pickle lacks.
+    gained: Group = field(default_factory=dict)
     # Whether the state is made at once, and not by the first step.
     eager_state: bool = False
     built_in: bool = True

@@ -103,9 +103,9 @@ def test_every_operator_is_equal_on_both_kernels(share, target):
 
 
 def test_every_scalar_operator_has_a_case():
-    lines = ['x, y = options["lr"], batch.step']
+    lines = ['x, y = options["lr"], options["y"]']
     lines += [f"torch._foreach_add_(p, float({expression}))" for expression in SCALARS]
-    graph = update_graph(source_of(define(*lines)([torch.ones(1)], kernel="portable")).module)
+    graph = update_graph(source_of(define(*lines, y=-4.5)([torch.ones(1)], kernel="portable")).module)
     missing = {kind for kind in operators.ON_NUMBERS if not graph.findAllNodes(kind)}
     assert missing <= {"aten::log2"}  # TorchScript has no math.log2.
 

@@ -106,6 +106,7 @@ def test_a_built_in_rule_passes_the_checks_of_a_users_and_its_marks_are_found(na
     rule = so.rule(**options)(type(name, (), members | {"__module__": __name__}))
     declared, found = traits_of(spec.rule, spec.name), traits_of(rule._spec.rule, name)
     # RowWiseAdagrad's sums are wide since they are few, and Rprop's step sizes only multiply.
-    assert set(declared.weights) - {"sum"} <= set(found.weights)
+    # SOAP declares its entries for more dimensions than any trial has.
+    assert set(declared.weights) & set(found.entries) - {"sum"} <= set(found.weights)
     assert set(declared.never_negative) - {"step_size"} <= {*found.never_negative, *found.cancelling}
     assert set(declared.cancelling) == set(found.cancelling)

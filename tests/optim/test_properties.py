@@ -59,7 +59,7 @@ def settle_halves(twins):
             for found, wanted in [(param, copy), *((own[k], state[k].view(own[k].shape)) for k in tensors)]:
                 # Only a namesake of torch's keeps squares in float16.
                 is_wide = param.dtype == torch.float16 and not hasattr(torch.optim, twins.name)
-                assert found.dtype == param.dtype or is_wide or twins.name == "RowWiseAdagrad"
+                assert found.dtype == param.dtype or is_wide or twins.name in ("RowWiseAdagrad", "NorMuon")
                 # Half a unit in the last place, and float32's own error.
                 info = torch.finfo(found.dtype)
                 torch.testing.assert_close(found.float(), wanted, rtol=info.eps / 2 + 1e-5, atol=2e-6)

@@ -36,7 +36,9 @@ def views(tensors):
         return ctypes.pointer(View(tensor.data_ptr(), (1, 0), tensor.dim(), (2, 32, 1, 0), shape, strides))
 
     pointers = [None if tensor is None else pointer(tensor) for tensor in tensors]
-    return (POINTER(View) * len(tensors))(*pointers), c_size_t(len(tensors))
+    array = (POINTER(View) * len(tensors))(*pointers)
+    array.kept_alive = tensors
+    return array, c_size_t(len(tensors))
 
 
 class Job:

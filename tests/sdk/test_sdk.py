@@ -185,7 +185,7 @@ def test_the_c_example_trains_the_digits_as_a_python_loop_does(sdk, tmp_path, mo
     model.load_state_dict(load_file("digits.safetensors"))
     accuracy = (model.eval()(rows[1440:, :64] / 16).argmax(1) == rows[1440:, 64]).float().mean().item()
     assert last[1] == pytest.approx(accuracy, abs=1e-4) and accuracy > 0.95
-    assert json.loads(so.load("trained.pt").describe())["last_step"] == {"native": 6, "portable": 0}
+    assert json.loads(so.load("trained.pt").describe())["steps"] == 45 * len(printed)
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ class Lion(Optimizer):
         lion.Lion,
         codec=Codec(nones={"max_lr": 0.0}, rounds_at_random=True),
         derive=derived.first_rate_if_decoupled,
+        gained={"cautious_weight_decay": False},
     )
 
     def __init__(

@@ -46,6 +46,7 @@ class Muon(Optimizer, torch.optim.Muon):
         codec=TriplesCodec({}, words={"adjust_lr_fn": _ADJUSTMENTS}),
         entries=Entries("hidden"),
         ranges={"eps": bounded(), "ns_steps": bounded(below=100)},
+        gained={"cautious_weight_decay": False},
     )
 
     def __init__(

@@ -18,6 +18,7 @@ template <class Raw, class Body>
 SCRIPTOPTIM_INLINE void read_each(const char* from, Index count, Body body) {
   constexpr Index kSize = sizeof(Raw) / kFloats;
   const Index whole = count / kFloats;
+#pragma GCC unroll 4
   for (Index i = 0; i < whole; ++i) body(i, read<Raw>(from + i * sizeof(Raw)));
   if (count % kFloats == 0) return;
   Raw last{};

@@ -23,12 +23,16 @@ void map(const Coefficients& in, char* const* columns, const Ahead* ahead, Index
   const unsigned writes =
       (in.written & Part::kEverWritten) | Part::kAlwaysWritten | ((1 << kAll) - (1 << kFirstOutput));
   const unsigned fetches = reads | (ahead[kMaster].start != nullptr) << kMaster;
-  for (Index turn = 0, at = 0; at < count * Index(sizeof(Lane<V>)); ++turn, at += sizeof(V)) {
+  Ahead next[Part::kStreams];
+#pragma GCC unroll 20
+  for (int s = 0; s < Part::kStreams; ++s) next[s] = ahead[s];
+  for (Index at = 0; at < count * Index(sizeof(Lane<V>)); at += sizeof(V)) {
     V x[kAll];
 #pragma GCC unroll 20
     for (int s = 0; s < kAll; ++s) {
       x[s] = reads >> s & 1 ? read<V>(data[s] + at) : V{};
-      if (s < Part::kStreams && fetches >> s & 1) __builtin_prefetch(ahead[s].start + turn * ahead[s].step);
+      if (s < Part::kStreams && fetches >> s & 1)
+        __builtin_prefetch(next[s].start), next[s].start += next[s].step;
     }
     x[kGrad] *= factor;
     Part::update(x, c, branches);
