@@ -76,7 +76,7 @@ class _Registrar:
 
 
 _REGISTRAR = _Registrar()
-sys.meta_path.insert(0, _REGISTRAR)  # type: ignore[arg-type]
+sys.meta_path.insert(0, _REGISTRAR)
 
 
 def register(cls: type) -> None:
