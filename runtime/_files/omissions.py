@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from scriptoptim._optim.backward import Hook
 from scriptoptim._optim.base import Optimizer
 
 
@@ -38,7 +39,8 @@ def left_by_model(model: nn.Module) -> list[str]:
     hooked = [
         name
         for name, param in model.named_parameters()
-        if param._backward_hooks or param._post_accumulate_grad_hooks
+        if param._backward_hooks
+        or not all(isinstance(hook, Hook) for hook in (param._post_accumulate_grad_hooks or {}).values())
     ]
     hooked += [
         name or "the model"

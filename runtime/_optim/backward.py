@@ -4,7 +4,7 @@ import collections
 import contextlib
 import inspect
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -30,6 +30,15 @@ def _is_nested() -> bool:
         if frame.f_globals is vars(torch.autograd.function):
             return True
     return False
+
+
+class Hook:
+    def __init__(self, backward: "weakref.ref[Backward]") -> None:
+        self.backward = backward
+
+    def __call__(self, param: Tensor) -> None:
+        if backward := self.backward():
+            backward._on_gradient(param)
 
 
 class Iteration:
@@ -64,9 +73,13 @@ class Backward:
         self._successor: weakref.ref[Backward] | None = None
         # The parameters that got their gradient in one piece in the last iteration.
         self._come_once: set[int] = set()
+        # See cpp/native/recycling.h.
+        self._recycle: Callable[[bool, bool], None] | None = None
 
     def __del__(self) -> None:
         self._unhook(list(self.hooked))
+        if self._recycle:
+            self._recycle(False, False)
 
     def _unhook(self, keys: list[int]) -> None:
         for key in keys:
@@ -85,12 +98,8 @@ class Backward:
                     other._successor = own
             _ARMED.add(self)
 
-        def hook(param: Tensor) -> None:
-            if backward := own():
-                backward._on_gradient(param)
-
         for key in new:
-            self.hooked[key] = params[key], params[key].register_post_accumulate_grad_hook(hook)
+            self.hooked[key] = params[key], params[key].register_post_accumulate_grad_hook(Hook(own))
         self.replicas.watch()
 
     @contextlib.contextmanager
@@ -139,6 +148,9 @@ class Backward:
         if (now := self.iteration) is None:
             sizes = self.driver.prepare_early()
             now = self.iteration = Iteration(self.driver.params, sizes)
+            if any(mirror.native for mirror in self.driver.mirrors):
+                self._recycle = torch.ops.scriptoptim.recycle.default
+                self._recycle(True, True)
         if (task := torch._C._current_graph_task_id()) not in now.tasks:
             now.tasks[task] = _is_nested()
             _queue_callback(lambda: self._on_end(now))
@@ -190,6 +202,8 @@ class Backward:
             handle.remove()
         self.iteration = None
         self.replicas.forget()
+        if self._recycle:
+            self._recycle(False, True)
 
     @contextlib.contextmanager
     def ending(self, is_scaled: bool) -> Iterator[None]:

@@ -290,6 +290,17 @@ def test_only_the_latest_optimizer_that_lives_steps():
     assert model.twice.weight.grad is not None
 
 
+def test_a_gradient_gets_the_memory_of_the_one_before():
+    model, places = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))), []
+    for layer in model:
+        layer.weight.register_post_accumulate_grad_hook(lambda p: places.append(p.grad.data_ptr()))
+    opt = making(kernel="native")(model, True)
+    for _ in range(2):
+        model(torch.ones(2, 512)).sum().backward()
+        opt.step()
+    assert len(set(places[-6:])) == 1
+
+
 def test_four_bytes_a_parameter():
     model = nn.Sequential(*(nn.Linear(512, 512) for _ in range(3))).bfloat16()
     opt = making(kernel="native", state_dtype="8bit")(model, True)

@@ -6,6 +6,7 @@
 #include "native/interfaces.h"
 #include "native/loader.h"
 #include "native/native.h"
+#include "native/recycling.h"
 
 namespace scriptoptim::native {
 namespace {
@@ -27,6 +28,11 @@ void boxed_attach(const c10::OperatorHandle&, torch::jit::Stack* stack) {
 
 void boxed_attach_mutex(const c10::OperatorHandle&, torch::jit::Stack* stack) {
   attach_mutex(torch::jit::pop(*stack));
+}
+
+void boxed_recycle(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+  const bool keeps = torch::jit::pop(*stack).toBool();
+  Recycler::instance().set(torch::jit::pop(*stack).toBool(), keeps);
 }
 
 // Returns what is wrong, or nothing.
@@ -62,6 +68,7 @@ TORCH_LIBRARY(scriptoptim, library) {
   library.def("attach(Any part, str path, int gpu) -> ()",
               CppFunction::makeFromBoxedFunction<&boxed_attach>());
   library.def("attach_mutex(Any owner) -> ()", CppFunction::makeFromBoxedFunction<&boxed_attach_mutex>());
+  library.def("recycle(bool on, bool keeps) -> ()", CppFunction::makeFromBoxedFunction<&boxed_recycle>());
   library.def("try_kernel(str path) -> str", CppFunction::makeFromBoxedFunction<&boxed_try_kernel>());
 }
 
