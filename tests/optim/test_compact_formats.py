@@ -8,6 +8,7 @@ from narrow import KERNELS, Copying, expanded, noise, state_bytes, to_8bit, to_h
 from reference import RULES, assert_ran, assert_same, build, cases, described, gradient, sparse_gradient
 
 import scriptoptim as so
+from scriptoptim.scripted.state import rounding
 
 kernels = pytest.mark.parametrize("kernel", KERNELS)
 BF16, FP16 = torch.bfloat16, torch.float16
@@ -357,3 +358,10 @@ def test_the_native_kernel_never_rounds_to_the_nearest_in_place_of_at_random():
         so.SGD([param], lr=1e-3, stochastic_rounding=True, kernel=kernel).step(grads=[torch.ones_like(param)])
     assert_same(*params)
     assert (params[0] < 1).any()
+
+
+def test_the_random_bits_of_two_steps_are_unrelated():
+    offsets, seeds = torch.arange(16384), [rounding.seed_of(step, 0) for step in range(1, 200)]
+    counters = [rounding.counters_at(offsets, seed, rounding.first_counter(seed, 0, 0)) for seed in seeds]
+    correlations = torch.corrcoef(rounding.random_bits(torch.stack(counters), 16).double())
+    assert correlations.fill_diagonal_(0).abs().max() < 0.05

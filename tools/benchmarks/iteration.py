@@ -85,7 +85,9 @@ def _job(name: str, folder: Path, steps: int) -> list[Any]:
 
 def _runner_peak(command: list[Any]) -> float:
     peak = 0.0
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    ) as process:
         while process.poll() is None:
             peak = max(peak, _peak(Path(f"/proc/{process.pid}/status")))
             time.sleep(0.005)
