@@ -170,6 +170,8 @@ class Driver:
                 for group in mirror.groups.live:
                     settings.check_group(group, chosen)
                 mirror.check_in_backward(chosen)
+                if name == "in_backward" and value:
+                    mirror.states.view.writes = -1  # The next push finds the parameters that share memory.
             mirror.configure(chosen)
             self._is_checked = False
             self.arm()

@@ -148,13 +148,14 @@ def test_a_backward_that_is_all_nested_ends_with_no_gradient():
     opt.step()
 
 
-def test_parameters_that_share_memory_wait_for_the_end():
-    def make_model():
-        model = Net()
+@pytest.mark.parametrize("kernel", ["portable", "native"])
+def test_parameters_that_come_to_share_memory_wait_for_the_end(kernel):
+    def loop(model, opt, steps):
+        train(model, opt, steps[:3])
         model.sometimes.weight.data = model.twice.weight.data
-        return model
+        train(model, opt, steps[3:])
 
-    assert_as_afterwards(make_model, making())
+    assert_as_afterwards(Net, making(kernel=kernel), loop)
 
 
 def test_accumulating():

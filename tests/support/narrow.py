@@ -38,7 +38,8 @@ def noise(count, step, position, name):
     hashed = 0
     for byte in name.encode():
         hashed = hashed * 31 + byte
-    h = np.arange(count, dtype=U32) * U32(0x9E3779B1) + U32(_mix(_mix(_mix(step) + position) + hashed))
+    stride = _mix(step + 0x9E3779B1) >> 1 | 1
+    h = np.arange(count, dtype=U32) * U32(stride) + U32(_mix(_mix(_mix(step) + position) + hashed))
     return (h ^ h >> 16) * U32(0x7FEB352D)
 
 

@@ -164,6 +164,10 @@ class Mirror:
         elif view.copied:
             view.copied.read(view.table)
 
+    def _needs_ties(self) -> bool:
+        """Whether script must know which parameters share memory, even if its kernel finds that itself."""
+        return self.spec.keeps_average or bool(self.settings()["in_backward"])
+
     def _params_moved(self) -> bool:
         view = self.states.view
         params, aliases = view.listing.params, view.listing.aliases
@@ -215,7 +219,7 @@ class Mirror:
             groups.push_all(unread)
         if self.states.state:
             self.states.translator.learn_keys([seen.options for seen in groups.seen])
-        self.states.rebuild(listing, self.native, to_hand_out or self.hub.handed_out)
+        self.states.rebuild(listing, self.native, to_hand_out or self.hub.handed_out, self._needs_ties())
         del groups.seen[len(groups.live) :]
         for group, seen in zip(groups.live, groups.seen, strict=True):
             seen.params = list(group["params"])
@@ -249,7 +253,9 @@ class Mirror:
                 if tensors_revision != states.revision:
                     self._show_steps_if_needed()
                     with torch.inference_mode(False):
-                        whole = states.pull(tensors_revision, self.native and not self.hub.handed_out)
+                        whole = states.pull(
+                            tensors_revision, self.native and not (self.hub.handed_out or self._needs_ties())
+                        )
                 self.revision = revision if whole else -(2**62)
         if states.view.copied or states.translator.copies_counts:
             with self.hub.lock:

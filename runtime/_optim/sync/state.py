@@ -31,10 +31,10 @@ class States:
         state.watch.writes += 1
         self.state = state
 
-    def rebuild(self, listing: Listing, native: bool, may_be_saved: bool) -> None:
+    def rebuild(self, listing: Listing, native: bool, may_be_saved: bool, needs_ties: bool) -> None:
         if copied := self.view.copied:
             copied.read(self.view.table)
-        rebuild = Rebuild(self.view, listing, self.state, self.translator, native, may_be_saved)
+        rebuild = Rebuild(self.view, listing, self.state, self.translator, native, may_be_saved, needs_ties)
         to_the_end(lambda: setattr(self, "view", rebuild.swap_in(self.editor)))
 
     def start_over(self, notes: list[Contents], loose: dict[Any, Any]) -> None:

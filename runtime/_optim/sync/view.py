@@ -78,6 +78,7 @@ class Rebuild:
         translator: Translator,
         native: bool,
         may_be_saved: bool,
+        needs_ties: bool,
     ) -> None:
         self.old, self.translator, self.native = old, translator, native
         self.new = new = View(old.table, listing, writes=-1 if translator.has_lists else state.watch.writes)
@@ -90,7 +91,9 @@ class Rebuild:
         self._sort_counts()
         self._find_edits()
         # The native kernel finds overlaps itself, but a saved engine may be loaded without it.
-        self._follow(finds_overlaps=may_be_saved or not native)
+        self._follow(
+            finds_overlaps=may_be_saved or needs_ties or not native, watches_all=needs_ties or not native
+        )
         stays = self.keeps_table and listing[1:] == old.listing[1:] and new.outlines == old.outlines
         if not native:  # The portable kernel keeps views of the state, until it gets an arrangement.
             stays = stays and old.followed is not None and not old.followed.moved()
@@ -158,7 +161,7 @@ class Rebuild:
             if id(count) not in staying and counts.lies_in(old.table, count)
         ]
 
-    def _follow(self, finds_overlaps: bool) -> None:
+    def _follow(self, finds_overlaps: bool, watches_all: bool) -> None:
         new, params = self.new, self.new.listing.params
         tied = {first for index, first in enumerate(self.firsts) if first != index}
         self.lazy: list[Tensor] = list(filter(is_lazy, params))
@@ -172,7 +175,7 @@ class Rebuild:
                     (index, value) for key, value in entry.items() if key in keys and has_address(value)
                 ]
             tied |= overlapping(owned)
-            self.tensors += [tensor for index, tensor in owned if index in tied or not self.native]
+            self.tensors += [tensor for index, tensor in owned if index in tied or watches_all]
         new.tied = [first in tied for first in self.firsts]
 
     def _arrangement(self) -> Arrangement:
