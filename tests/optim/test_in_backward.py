@@ -151,9 +151,9 @@ def test_a_backward_that_is_all_nested_ends_with_no_gradient():
 @pytest.mark.parametrize("kernel", ["portable", "native"])
 def test_parameters_that_come_to_share_memory_wait_for_the_end(kernel):
     def loop(model, opt, steps):
-        train(model, opt, steps[:3])
+        train(model, opt, steps[:4])
         model.sometimes.weight.data = model.twice.weight.data
-        train(model, opt, steps[3:])
+        train(model, opt, steps[4:])
 
     assert_as_afterwards(Net, making(kernel=kernel), loop)
 
