@@ -128,6 +128,7 @@ def save(
     with contextlib.ExitStack() as meanwhile:
         if opt is not None:
             meanwhile.enter_context(opt._driver.mirrors[0].hub.lock)
+            opt._driver.backward.check_has_ended()
             if any(has_shards(group["params"]) for group in opt.param_groups):
                 raise ValueError(
                     "the optimizer has DTensors, of which an artifact would hold only this rank's shards: "

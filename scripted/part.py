@@ -205,7 +205,7 @@ class Part:
             if index < len(grads) and grads[index] is not None:
                 raise RuntimeError(
                     f"with in_backward, parameter {self.store.label(index)} has been stepped, and has a "
-                    + "gradient again. If DistributedDataParallel made that, call opt.follow(model) first"
+                    + "gradient again: give none after backward, and under DDP call opt.follow(model) first"
                 )
 
     def note_early(self, grads: list[Tensor | None], natively: int, portably: int) -> None:

@@ -85,6 +85,19 @@ class Backward:
         for key in keys:
             self.hooked.pop(key)[1].remove()
 
+    def take_over(self) -> None:
+        """An earlier optimizer of the same parameters may live on, as in a scheduler, and must not step."""
+        for other in list(_ARMED):
+            groups = (group for mirror in self.driver.mirrors for group in mirror.groups.live)
+            if other is not self and any(id(p) in other.hooked for group in groups for p in group["params"]):
+                other._unhook(list(other.hooked))
+                other._successor = weakref.ref(self)
+
+    def check_has_ended(self) -> None:
+        """A checkpoint would have the parameters of this iteration, and the schedule of the last."""
+        if self.iteration and self.driver.engine._has_stepped_early():
+            raise RuntimeError("with in_backward, backward has begun a step: call opt.step() before you save")
+
     def arm(self, on: bool) -> None:
         """Hooks the parameters that are new, or no longer frozen. Until then `opt.step()` steps them."""
         groups = [group for mirror in self.driver.mirrors for group in mirror.groups.live] if on else []
@@ -92,10 +105,7 @@ class Backward:
         self.is_on, self._successor, own = on, None, weakref.ref(self)
         self._unhook([key for key in self.hooked if key not in params])
         if new := params.keys() - self.hooked.keys():
-            for other in _ARMED:
-                if other is not self and not new.isdisjoint(other.hooked):
-                    other._unhook(list(other.hooked))
-                    other._successor = own
+            self.take_over()
             _ARMED.add(self)
 
         for key in new:
@@ -134,7 +144,8 @@ class Backward:
         if now.options is not None:
             raise RuntimeError(
                 "with in_backward, the last backward has stepped the parameters: call opt.step() before the "
-                "next, or add up gradients under `with opt.accumulating():`"
+                "next, or add up gradients under `with opt.accumulating():`. If another optimizer has "
+                "replaced this one, set this one's in_backward to False"
             )
         raise RuntimeError(
             f"with in_backward, parameter {now.places[id(param)][0]} has been stepped and now gets another "

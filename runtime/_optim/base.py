@@ -292,6 +292,7 @@ class Optimizer(_Torch):
     def state_dict(self, *, expand: bool = False) -> dict[str, Any]:
         """With `expand`, in the form that torch.optim loads, whatever `state_dtype` is."""
         mirror = self._mirror
+        self._driver.backward.check_has_ended()
         with self.register_state_dict_post_hook(
             lambda _, saved: checkpoint.finish(mirror, saved, expand), prepend=True
         ):

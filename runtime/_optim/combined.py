@@ -170,6 +170,7 @@ class Combined(Optimizer):
         )
 
     def state_dict(self, **options: Any) -> dict[str, Any]:
+        self._driver.backward.check_has_ended()
         return state_dicts.save_with_hooks(self, lambda: self._joined_state_dict(options))
 
     def _joined_state_dict(self, options: dict[str, Any]) -> dict[str, Any]:

@@ -71,6 +71,7 @@ class Driver:
         self._gathers = False
         self.hub.leader = weakref.ref(self)
         self.backward = Backward(self)
+        self.backward.take_over()
         self.arm()
 
     def arm(self) -> None:

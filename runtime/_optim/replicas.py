@@ -25,9 +25,13 @@ def _reduced_by(ddp: DistributedDataParallel) -> set[int]:
 
 def _install(ddp: DistributedDataParallel) -> "weakref.WeakSet[Replicas]":
     followers: weakref.WeakSet[Replicas] = weakref.WeakSet()
-    group = ddp.process_group
+    group, model = ddp.process_group, weakref.proxy(ddp)
 
     def reduce(_: None, bucket: dist.GradBucket) -> Future[Tensor]:
+        if not getattr(model, "_divide_by_initial_world_size", True):
+            raise RuntimeError(
+                "follow cannot count the ranks that join has left: leave divide_by_initial_world_size on"
+            )
         share = bucket.buffer().mul_(1 / group.size())  # As DDP does by itself, to the bit.
         work: Any = dist.all_reduce(share, group=group, async_op=True)
         future: Future[Tensor] = work.get_future().then(lambda done: done.value()[0])

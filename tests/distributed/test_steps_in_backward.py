@@ -102,6 +102,19 @@ def test_ddp_that_is_not_followed_is_refused_and_another_model_is_not(ranks):
     ranks.run(unfollowed)
 
 
+def joined(rank):
+    model = DistributedDataParallel(Net())
+    opt = so.SGD(model.parameters(), kernel="portable", in_backward=True)
+    opt.follow(model)
+    with pytest.raises(RuntimeError, match="leave divide_by"), model.join(divide_by_initial_world_size=False):
+        model(rank, 0).backward()
+    assert not opt.state
+
+
+def test_a_join_that_divides_by_the_ranks_that_are_left_is_refused(ranks):
+    ranks.run(joined)
+
+
 def under_fsdp2(rank, name):
     results = []
     for in_backward in (False, True):

@@ -291,6 +291,27 @@ def test_only_the_latest_optimizer_that_lives_steps():
     assert model.twice.weight.grad is not None
 
 
+def test_a_plain_optimizer_takes_over_too():
+    model = Net()
+    first, second = making()(model, True), making()(model, False)
+    train(model, second, range(2))
+    assert not first.state and second.state
+
+
+@pytest.mark.parametrize("combined", [False, True])
+def test_no_checkpoint_is_taken_of_half_an_iteration(tmp_path, combined):
+    model = Net()
+    opt = making()(model, True)
+    opt = so.combine([opt], in_backward=True) if combined else opt
+    start = opt.state_dict()
+    model(0).backward()
+    for save in (opt.state_dict, lambda: so.save(opt, tmp_path / "opt.pt")):
+        with pytest.raises(RuntimeError, match="before you save"):
+            save()
+    opt.load_state_dict(start)
+    assert not opt.state_dict()["state"]
+
+
 def test_a_gradient_gets_the_memory_of_the_one_before():
     model, places = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))), []
     for layer in model:
