@@ -29,14 +29,29 @@ class Cursor {
   // element of the array if the spread repeats them, and else to neighbouring ones.
   template <bool kRepeats, class Body>
   SCRIPTOPTIM_INLINE void advance(Index count, Body body) {
+    // A convolution's pieces are so short that loops over them must be unrolled.
+    const Index whole = kRepeats ? spread_.repeat : spread_.length;
+    if (whole == 3) return advance_by<kRepeats>(3, count, body);
+    if (whole == 4) return advance_by<kRepeats>(4, count, body);
+    advance_by<kRepeats>(whole, count, body);
+  }
+
+ private:
+  template <bool kRepeats, class Body>
+  SCRIPTOPTIM_INLINE void advance_by(Index whole, Index count, Body body) {
     // Local copies, which the compiler can see that no store touches.
-    const Index length = spread_.length, times = spread_.times, whole = kRepeats ? spread_.repeat : length;
+    const Index length = kRepeats ? spread_.length : whole, times = spread_.times;
     Index base = base_, time = time_, place = place_, at = 0;
-    for (Index piece = left(); piece <= count - at; at += piece, piece = whole) {
+    const auto pass = [&](Index piece) __attribute__((always_inline)) {
       body(at, base + place, piece);
-      if (kRepeats && ++place < length) continue;
+      at += piece;
+      if (kRepeats && ++place < length) return;
       place = 0;
       if (++time == times) time = 0, base += length;
+    };
+    if (left() <= count) {
+      pass(left());
+      while (at + whole <= count) pass(whole);
     }
     if (at < count) body(at, base + place, count - at);
     base_ = base, time_ = time, place_ = place;
@@ -44,7 +59,6 @@ class Cursor {
     (kRepeats ? done_ : place_) += count - at;
   }
 
- private:
   Spread spread_;
   Index base_, time_, place_, done_;
 };
@@ -105,6 +119,7 @@ SCRIPTOPTIM_INLINE double fold_piece(const Lane<V>* terms, Index count) {
     }
     total = lanes[0];
   }
+#pragma GCC unroll 4
   for (; i < count; ++i) total = combined<kFold>(total, terms[i]);
   return total;
 }
@@ -128,6 +143,7 @@ void fold_in(const Array& array, Cursor& cursor, Index count, const char* column
       char* to = reinterpret_cast<char*>(total + i);
       write(to, combined<kFold>(read<Doubles>(to), doubles_at(terms + at + i)));
     }
+#pragma GCC unroll 4
     for (; i < piece; ++i) total[i] = combined<kFold, double>(total[i], terms[at + i]);
   });
 }
