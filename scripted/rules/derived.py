@@ -15,6 +15,11 @@ def check_nesterov(options: dict[str, float]) -> None:
         raise ValueError("nesterov=True needs a momentum above 0 and no dampening")
 
 
+def check_caution(options: dict[str, float]) -> None:
+    if options["cautious_weight_decay"] != 0.0 and options["weight_decouple"] == 0.0:
+        raise ValueError("cautious_weight_decay needs a decoupled decay, but weight_decouple is False")
+
+
 def first_rate_if_decoupled(options: dict[str, float]) -> None:
     """With `decouple_lr`, weight decay follows lr / max_lr, where max_lr is the first lr unless given."""
     if options["decouple_lr"] != 0.0:

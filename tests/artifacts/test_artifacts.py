@@ -278,6 +278,7 @@ def test_describe():
 "schedule": "StepLR",
 "max_grad_norm": 2.0,
 "skip_nonfinite": false,
+"in_backward": false,
 "master_weights": false,
 "groups": [{"params": 2,
 "options": {"lr": 0.0625,

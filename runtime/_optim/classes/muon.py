@@ -12,7 +12,7 @@ from scriptoptim._optim.sync.entries import Entries
 from scriptoptim._optim.triples import Triples, TriplesCodec
 from scriptoptim._optim.values import Group
 from scriptoptim.scripted.ranges import bounded
-from scriptoptim.scripted.rules import muon, normuon
+from scriptoptim.scripted.rules import derived, muon, normuon
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -79,6 +79,7 @@ class NorMuon(Optimizer):
         normuon.NorMuon,
         codec=TriplesCodec({}, words={"update_scale": _SCALES}, rounds_at_random=True, key="ns_coeffs"),
         ranges={"momentum": bounded(least=0, below=1), "ns_steps": bounded(least=1, below=100)},
+        derive=derived.check_caution,
     )
 
     def __init__(
@@ -106,6 +107,4 @@ class NorMuon(Optimizer):
     def _check_group(self, group: Group) -> None:
         if not group.get("use_muon", True):
             raise ValueError(f"a group has use_muon=False, but NorMuon has no AdamW of its own: {_ADVICE}")
-        if group.get("cautious_weight_decay") and not group["weight_decouple"]:
-            raise ValueError("cautious_weight_decay is a decoupled decay, but weight_decouple is False")
         _check_matrices("NorMuon", group)
