@@ -37,6 +37,11 @@ def weights(shapes=((6, 5), (4, 3), (6, 5), (2, 2), (3, 3), (5, 2)), **kind):
     return nn.ParameterList(torch.randn(shape, **kind) for shape in shapes)
 
 
+def copied(params, device):
+    """The stand-in for a GPU has no `deepcopy`."""
+    return nn.ParameterList(param.detach().to(device, copy=True) for param in params)
+
+
 @pytest.mark.parametrize(
     ("name", "kernel", "device"),
     [
@@ -52,11 +57,11 @@ def weights(shapes=((6, 5), (4, 3), (6, 5), (2, 2), (3, 3), (5, 2)), **kind):
 )
 def test_it_is_torch_s_average_of_the_same_steps(name, kernel, device):
     model, options = weights(device=device), cases(name)[-1] | {"kernel": kernel, "max_grad_norm": 5.0}
-    twin, average = copy.deepcopy(model), averaging(model)
+    twin, average = copied(model, device), averaging(copied(model, "cpu"))
     opt, plain = build(name, model, **options, ema_decay=DECAY), build(name, twin, **options)
     for step in range(12):
         if step == 4:
-            saved, opt = copy.deepcopy(opt.state_dict()), build(name, model, **options, ema_decay=DECAY)
+            saved, opt = opt.state_dict(), build(name, model, **options, ema_decay=DECAY)
             opt.load_state_dict(saved)
         if step == 8:
             opt = reloaded(opt, kernel)
@@ -65,8 +70,8 @@ def test_it_is_torch_s_average_of_the_same_steps(name, kernel, device):
             grads[index] = None
         opt.step(grads=grads), plain.step(grads=grads)
         assert_ran(opt, kernel, grads)
-        average.update_parameters(twin)
-        torch.testing.assert_close(opt.eval_params(), list(average.module))
+        average.update_parameters(copied(twin, "cpu"))
+        torch.testing.assert_close([each.cpu() for each in opt.eval_params()], list(average.module))
     torch.testing.assert_close(opt.params(), list(twin))
 
 
