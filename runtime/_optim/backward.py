@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -15,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from scriptoptim._optim.replicas import Replicas
 from scriptoptim._optim.sync.aliases import has_shards
 from scriptoptim._optim.values import Options, same
+from scriptoptim._optim.wrappers import callers
 
 if TYPE_CHECKING:
     from scriptoptim._optim.driver import Driver
@@ -25,11 +25,7 @@ _ARMED: "weakref.WeakSet[Backward]" = weakref.WeakSet()
 
 def _is_nested() -> bool:
     """Whether a custom function's backward has started this one, as a reentrant checkpoint's does."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_globals is vars(torch.autograd.function):
-            return True
-    return False
+    return any(callers("torch.autograd.function"))
 
 
 class Hook:

@@ -195,9 +195,10 @@ class Driver:
     def step_early(self, grads: list[Tensor | None]) -> None:
         try:
             with plain_errors():
-                self._across_shards()(grads, 1.0, True) if self._has_shards else self.engine._step_early(
-                    grads
-                )
+                if self._has_shards:
+                    self._across_shards()(grads, 1.0, is_early=True)
+                else:
+                    self.engine._step_early(grads)
         finally:
             to_the_end(self.pull)
 
