@@ -178,3 +178,16 @@ def test_each_mistake_is_named(opened, tmp_path):
     last = plain.tensors("params")[""]
     plain.call("step", *views([None, None, None, last]), None)
     assert not plain.tensors("params")[""].any()
+
+
+def test_a_job_that_is_in_backward_gives_the_bits_of_a_step_afterwards(opened, tmp_path):
+    x, y, found = torch.randn(5, 200), torch.randn(5, 3), []
+    for in_backward in (False, True):
+        torch.manual_seed(0)
+        job = opened(nn.Sequential(nn.Linear(200, 200), nn.Linear(200, 3)), in_backward=in_backward)
+        for _ in range(3):
+            job.number("train_step", *views([x, y]))
+        job.call("save", bytes(tmp_path / "out.pt"))
+        saved = so.load(tmp_path / "out.pt", kernel="portable")
+        found.append((saved.params(), saved.get_state()))
+    torch.testing.assert_close(*found, rtol=0, atol=0)
