@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from scriptoptim._native.toolchain import TORCH
+from scriptoptim._native.places import TORCH
 from scriptoptim._source import define, rewrite
 from scriptoptim.scripted import jit
 

@@ -16,7 +16,6 @@ INSTRUCTION_SETS: dict[str, list[str]] = {**(_X86 if platform.machine() == "x86_
 
 # Contraction is off so that an element's result does not depend on where a thread's share starts.
 FLAGS = ["-std=c++20", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-FLAGS += ["-Wno-unused-parameter", "-Wno-missing-field-initializers"]
 
 _TEMPLATE = """\
 #include "native/cpu/kernel.h"

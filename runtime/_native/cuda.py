@@ -2,7 +2,7 @@
 
 import re
 
-from scriptoptim._native import toolchain
+from scriptoptim._native import places
 from scriptoptim._native.render import Rendered
 
 _HEADERS = ("abi.h", "extents.h", "cuda/launch.h", "cuda/scalar.cuh", "functions.h", "rounding.h")
@@ -12,7 +12,7 @@ _KERNELS = tuple(
 
 
 def _inlined(name: str) -> str:
-    text = (toolchain.SOURCES / "native" / name).read_text(encoding="utf-8")
+    text = (places.SOURCES / "native" / name).read_text(encoding="utf-8")
     return re.sub(r'^(#pragma once|#include ".*"| *//.*)\n', "", text, flags=re.MULTILINE)
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from scriptoptim._facts import Source
-from scriptoptim._native import toolchain
-from scriptoptim._native.cache import build_kernel, build_library
+from scriptoptim._native import places
+from scriptoptim._native.cache import build_cuda_library, build_kernel, build_library, library
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._native.forms import forms_of
 from scriptoptim._native.render import render
@@ -52,8 +52,18 @@ def _check_devices(params: list[torch.Tensor], gpu: int) -> None:
         raise NoKernel("the native kernel is for NVIDIA's GPUs, and this torch is built for ROCm")
 
 
+def _provide_for_gpus(params: list[torch.Tensor]) -> None:
+    if any(param.is_cuda for param in params):
+        build_cuda_library()
+        with contextlib.suppress(OSError):  # Then each process compiles its CUDA kernels.
+            (places.cache_dir() / "kernels").mkdir(parents=True, exist_ok=True)
+    elif torch.cuda.device_count():  # They may yet move there.
+        with contextlib.suppress(BuildError):
+            build_cuda_library()
+
+
 def _kernel_for(source: Source) -> Path:
-    folder, kind = toolchain.cache_dir(), source.module._c._type()
+    folder, kind = places.cache_dir(), source.module._c._type()
     for known_folder, known_kind, path in _found.copy():
         if known_kind is kind and known_folder == folder:
             return path
@@ -90,8 +100,10 @@ def attach(
     gpu = _REQUIRED if kernel == "native" else _IF_POSSIBLE if on_gpu else _NEVER
     try:
         _check_devices(params, gpu)
-        path = _kernel_for(source)  # This loads the library.
-        torch.ops.scriptoptim.attach(target, str(path), gpu)
+        path = _kernel_for(source)
+        if gpu != _NEVER:
+            _provide_for_gpus(params)
+        library().attach(target, str(path), f"{places.cache_dir()}/kernels/", gpu)
     except BuildError as error:
         if kernel == "native":
             raise BuildError(f"the native kernel cannot be had: {error}") from None
@@ -106,7 +118,7 @@ def attach(
 
 def attach_mutex(owner: Any) -> None:
     """Makes a module's lock sleep instead of spinning. Nobody may hold it meanwhile."""
-    torch.ops.scriptoptim.attach_mutex(owner)
+    library().attach_mutex(owner)
 
 
 @functools.cache

@@ -1,44 +1,19 @@
 """Compiles C++ against the installed torch, into a cache that processes share."""
 
 import contextlib
-import functools
 import hashlib
 import os
-import platform
 import shlex
 import shutil
 import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
 from scriptoptim._native.errors import BuildError
-
-SOURCES = Path(__file__).parent.parent / "cpp"
-TORCH = Path(torch.__file__).parent
-
-
-def digest(files: Iterable[Path], *facts: str) -> str:
-    """A short hash of the files' contents and of `facts`."""
-    parts = [path.read_bytes() for path in sorted(files)] + [fact.encode() for fact in facts]
-    return hashlib.sha256(b"\0".join(parts)).hexdigest()[:16]
-
-
-@functools.cache
-def _cache_key() -> str:
-    # The compiler is left out, so that what is built still serves a process that has none.
-    sources = [*(SOURCES / "native").rglob("*.*"), *Path(__file__).parent.glob("*.py")]
-    return f"torch-{torch.__version__}-{platform.machine()}-{digest(sources, str(torch.version.git_version))}"
-
-
-def cache_dir() -> Path:
-    """The folder for this torch, this kind of machine and these sources. It may not exist yet."""
-    root = os.environ.get("SCRIPTOPTIM_CACHE") or os.path.join(
-        os.environ.get("XDG_CACHE_HOME") or "~/.cache", "scriptoptim"
-    )
-    return Path(os.path.abspath(os.path.expanduser(root))) / _cache_key()
+from scriptoptim._native.places import SHIPPED, SOURCES, TORCH, shipped_dir
 
 
 def compiler() -> list[str]:
@@ -52,7 +27,11 @@ def compiler() -> list[str]:
     for name in ("c++", "g++", "clang++"):
         if found := shutil.which(name):
             return [found]
-    raise BuildError("no C++ compiler: install g++ or clang++, or set CXX")
+    advice = "no C++ compiler: install g++ or clang++, or set CXX"
+    if not shipped_dir().exists():
+        for other in SHIPPED.glob("torch-*"):
+            advice += f". The wheel is for torch {other.name.split('-')[1]}, not {torch.__version__}"
+    raise BuildError(advice)
 
 
 def compile_flags() -> list[str]:
@@ -60,7 +39,7 @@ def compile_flags() -> list[str]:
     headers = [f"-isystem{TORCH / folder}" for folder in ("include", "include/torch/csrc/api/include")]
     # What is shipped names no path of the machine that built it.
     paths = [f"-ffile-prefix-map={TORCH}=torch", f"-ffile-prefix-map={SOURCES}=scriptoptim"]
-    return ["-std=c++20", "-fPIC", "-Wall", "-Wextra", abi, *headers, f"-I{SOURCES}", *paths]
+    return ["-std=c++20", "-fPIC", abi, *headers, f"-I{SOURCES}", *paths]
 
 
 def link_flags() -> list[str]:
@@ -105,30 +84,35 @@ def is_whole(library: Path) -> bool:
 
 
 @contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Makes that folder of the cache."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise BuildError(
+            f"cannot write to the cache {folder}: {error.strerror}; set SCRIPTOPTIM_CACHE to move it"
+        ) from None
+
+
+@contextlib.contextmanager
 def building(target: Path, is_built: Callable[[Path], bool] = Path.exists) -> Iterator[Path | None]:
     """Yields a path to write `target` at, or None if another process has built it meanwhile.
 
     `target` appears whole or not at all, and only one process builds it at a time.
     """
-    compiler()
-    import fcntl  # Not on Windows, which the line above refuses.
+    import fcntl  # Not on Windows, which `compiler` refuses.
 
     partial = target.with_name(f".{target.name}.partial")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with open(target.with_name(f".{target.name}.lock"), "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if is_built(target):
-                yield None
-                return
-            try:
-                yield partial
-                with open(partial, "rb") as written:
-                    os.fsync(written.fileno())
-                partial.replace(target)
-            finally:
-                partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise BuildError(
-            f"cannot write to the cache {target.parent}: {error.strerror}; set SCRIPTOPTIM_CACHE to move it"
-        ) from None
+    with writing_to(target.parent), open(target.with_name(f".{target.name}.lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if is_built(target):
+            yield None
+            return
+        try:
+            yield partial
+            with open(partial, "rb") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)

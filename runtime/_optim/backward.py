@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
+from scriptoptim._native import cache
 from scriptoptim._optim.replicas import Replicas
 from scriptoptim._optim.sync.aliases import has_shards
 from scriptoptim._optim.values import Options, same
@@ -156,7 +157,7 @@ class Backward:
             sizes = self.driver.prepare_early()
             now = self.iteration = Iteration(self.driver.params, sizes)
             if any(mirror.native for mirror in self.driver.mirrors):
-                self._recycle = torch.ops.scriptoptim.recycle.default
+                self._recycle = cache.library().recycle
                 self._recycle(True, True)
         if (task := torch._C._current_graph_task_id()) not in now.tasks:
             now.tasks[task] = _is_nested()

@@ -1,9 +1,11 @@
 """Links the runner and the embedding library, in a folder of the cache that is also a CMake package."""
 
+import contextlib
 import importlib.metadata
 import itertools
 import logging
 import re
+import shutil
 import string
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,31 +13,43 @@ from pathlib import Path
 
 import torch
 
-from scriptoptim._native import kernels, toolchain
+from scriptoptim._native import cache, places, toolchain
 from scriptoptim._runner import data_parallel
 from scriptoptim._runner.objects import HOSTS, MAIN, Unit
 
 _log = logging.getLogger("scriptoptim")
 
-RUNNER = "scriptoptim-run"
 LIBRARY = "libscriptoptim.so"
-_EMBED = toolchain.SOURCES / "embed"
-_VERSION_CHECK = toolchain.SOURCES / "sdk" / "version_check.h.in"
+_EMBED = places.SOURCES / "embed"
+_VERSION_CHECK = places.SOURCES / "sdk" / "version_check.h.in"
 _CONFIG = _EMBED / "scriptoptimConfig.cmake.in"
 _EXPORTS = _EMBED / "exports.map"
-# The native library lies in the folder above.
-_SEARCH_IN_CACHE = f"$ORIGIN/..:{toolchain.TORCH / 'lib'}"
+# One binary serves the cache, a wheel and a bundle: libraries lie beside it or in `lib`.
+_SEARCH = "$ORIGIN:$ORIGIN/lib"
 # The slowest first.
 _UNITS = (HOSTS, MAIN)
 # A compiler that has read torch's headers holds over a gigabyte.
 JOBS = 2
 
 
+def _copy(source: Path, target: Path, is_there: Callable[[Path], bool] = Path.exists) -> None:
+    if not is_there(target):
+        with toolchain.building(target, is_there) as partial:
+            if partial is not None:
+                shutil.copy(source, partial)
+
+
 def _folder() -> Path:
-    # What is linked remembers where torch is, so each installation of it has a folder of its own.
-    objects = [unit.object_path().name for unit in _UNITS]
-    inputs = [Path(__file__), _CONFIG, _EXPORTS, _VERSION_CHECK, *data_parallel.INPUTS]
-    return toolchain.cache_dir() / f"runner-{toolchain.digest(inputs, _SEARCH_IN_CACHE, *objects)}"
+    """The runner's, with links to all that it loads. A wheel's files are copied to the cache for it."""
+    folder, shipped = places.runner_dir(), places.shipped_dir()
+    for path in (*shipped.glob("kernels/*.so"), *shipped.glob("libscriptoptim_*.so")):
+        _copy(path, places.cache_dir() / path.relative_to(shipped), toolchain.is_whole)
+    links = {name: Path("..", name) for name in (cache.LIBRARY, cache.CUDA_LIBRARY, "kernels")}
+    for name, target in (links | {"lib": places.TORCH / "lib"}).items():
+        if not (folder / name).is_symlink():
+            with toolchain.writing_to(folder), contextlib.suppress(FileExistsError):
+                (folder / name).symlink_to(target)
+    return folder
 
 
 def _compile(units: Sequence[Unit], linked: str) -> None:
@@ -45,7 +59,7 @@ def _compile(units: Sequence[Unit], linked: str) -> None:
     }
     if not steps:
         return
-    steps["building the native library"] = kernels.build_library
+    steps["building the native library"] = cache.build_library
     numbers = itertools.count(1)
 
     def announce(step: str) -> None:
@@ -60,19 +74,25 @@ def _compile(units: Sequence[Unit], linked: str) -> None:
     announce(f"linking {linked}")
 
 
-def _link(target: Path, units: Sequence[Unit], search: str, *flags: str | Path) -> Path:
-    if not target.exists():
-        with toolchain.building(target) as partial:
+def _link(name: str, search: str, more: Callable[[], Sequence[str | Path]]) -> Path:
+    """`more` gives the linker's other arguments."""
+    if (shipped := places.shipped_dir() / name).exists():
+        _copy(shipped, _folder() / name)
+    elif not (places.runner_dir() / name).exists():
+        toolchain.compiler()
+        with toolchain.building(_folder() / name) as partial:
             if partial is not None:
-                _compile(units, target.name)
-                objects = [unit.object_path() for unit in units]
+                _compile(_UNITS, name)
+                objects = [unit.object_path() for unit in _UNITS]
                 # An RPATH, unlike a RUNPATH, also serves the libraries' own needs, and wins over
                 # another libtorch on LD_LIBRARY_PATH.
                 rpath = ["-Wl,--disable-new-dtags", "-Xlinker", f"-rpath={search}"]
-                libraries = [str(kernels.build_library()), *toolchain.link_flags(), "-ldl", "-pthread"]
-                toolchain.run_compiler([*flags, *objects, "-o", partial, *rpath, *libraries])
-    kernels.build_library()
-    return target
+                libraries = [str(cache.build_library()), *toolchain.link_flags(), "-ldl", "-pthread"]
+                toolchain.run_compiler([*more(), *objects, "-o", partial, *rpath, *libraries])
+    cache.build_library()
+    if torch.version.cuda:
+        cache.build_cuda_library()
+    return _folder() / name
 
 
 def _write(target: Path, text: str) -> None:
@@ -82,21 +102,14 @@ def _write(target: Path, text: str) -> None:
                 partial.write_text(text, encoding="utf-8")
 
 
-def _link_runner(target: Path, search: str) -> Path:
-    generated = _folder() / "saved_collectives.cpp"
-    if not generated.exists():
-        _write(generated, data_parallel.source())
-    return _link(target, _UNITS, search, *toolchain.compile_flags(), generated)
-
-
 def build_runner() -> Path:
     """The path of `scriptoptim-run`, which is built if the cache lacks it."""
-    return _link_runner(_folder() / RUNNER, _SEARCH_IN_CACHE)
 
+    def collectives() -> list[str | Path]:
+        _write(generated := places.runner_dir() / "saved_collectives.cpp", data_parallel.source())
+        return [*toolchain.compile_flags(), generated]
 
-def build_movable_runner() -> Path:
-    """A runner that looks for its libraries in `lib` beside it, and so does not start from the cache."""
-    return _link_runner(_folder() / "movable" / RUNNER, "$ORIGIN/lib")
+    return _link(places.RUNNER, _SEARCH, collectives)
 
 
 def filled(template: Path) -> str:
@@ -109,7 +122,7 @@ def filled(template: Path) -> str:
     facts = {"major": major, "minor": minor, "patch": patch, "version": f"{major}.{minor}.{patch}"}
     return Template(template.read_text(encoding="utf-8")).substitute(
         facts,
-        torch=toolchain.TORCH,
+        torch=places.TORCH,
         abi=int(torch.compiled_with_cxx11_abi()),
         own_version=importlib.metadata.version("scriptoptim"),
     )
@@ -121,20 +134,16 @@ def public_headers() -> dict[str, str]:
     return headers
 
 
-def _link_library(target: Path, search: str) -> Path:
-    only_the_library = ["-Wl,--gc-sections", "-Xlinker", f"--version-script={_EXPORTS}"]
-    return _link(target, _UNITS, search, "-shared", f"-Wl,-soname,{LIBRARY}", *only_the_library)
-
-
-def build_movable_library() -> Path:
-    """An embedding library that looks for the others where an SDK has them."""
-    return _link_library(_folder() / "movable" / LIBRARY, "$ORIGIN:$ORIGIN/../libtorch/lib")
-
-
 def build_package() -> Path:
     """Builds the embedding library beside the runner, and returns that folder for `CMAKE_PREFIX_PATH`."""
-    folder = _folder()
-    _link_library(folder / LIBRARY, _SEARCH_IN_CACHE)
+    flags = [
+        "-shared",
+        f"-Wl,-soname,{LIBRARY}",
+        "-Wl,--gc-sections",
+        "-Xlinker",
+        f"--version-script={_EXPORTS}",
+    ]
+    folder = _link(LIBRARY, f"{_SEARCH}:$ORIGIN/../libtorch/lib", lambda: flags).parent  # That is an SDK's.
     for name, text in public_headers().items():
         _write(folder / "include" / "scriptoptim" / name, text)
     _write(folder / _CONFIG.stem, filled(_CONFIG))

@@ -4,15 +4,17 @@ import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from scriptoptim._runner import shipping
-from scriptoptim._runner.build import RUNNER, build_movable_runner, build_runner
+from scriptoptim._native import cache
+from scriptoptim._native.places import RUNNER
+from scriptoptim._runner import licences, shipping
+from scriptoptim._runner.build import build_runner
 
-_LIBRARIES = "lib"
+_LIBRARIES, _LICENCES = "lib", "licences"
 
 
 def check_names(artifacts: Sequence[Path]) -> None:
     """Raises ValueError if one would take another file's place."""
-    names = [RUNNER, _LIBRARIES]
+    names = [RUNNER, _LIBRARIES, _LICENCES]
     for artifact in artifacts:
         if artifact.name in names:
             raise ValueError(f"cannot bundle {artifact}: the bundle already has a '{artifact.name}'")
@@ -21,12 +23,15 @@ def check_names(artifacts: Sequence[Path]) -> None:
 
 def write_bundle(folder: Path, artifacts: Sequence[Path], kernels: Iterable[Path], gpu: bool) -> Path:
     """Returns the path of the bundle's runner. A failure leaves nothing behind."""
-    libraries = folder / _LIBRARIES
-    copies = {libraries / name: path for name, path in shipping.needed_libraries(build_runner(), gpu).items()}
+    libraries, runner = folder / _LIBRARIES, build_runner()
+    needed = shipping.needed_libraries(runner, gpu)
+    if gpu:
+        needed[cache.CUDA_LIBRARY] = cache.build_cuda_library()
+    copies = {libraries / name: path for name, path in needed.items()}
     copies |= {libraries / "kernels" / kernel.name: kernel for kernel in kernels}
-    # Last, so that a bundle that has a runner is whole.
-    copies[folder / RUNNER] = build_movable_runner()
+    copies[folder / RUNNER] = runner  # Last, so that a bundle that has a runner is whole.
     with shipping.filling(folder):
+        licences.write_licences(folder / _LICENCES, needed)
         for artifact in artifacts:
             shutil.copy(artifact, folder / artifact.name)
         shipping.copy_stripped(copies)

@@ -2,13 +2,13 @@
 
 import json
 
-from scriptoptim._native import toolchain
+from scriptoptim._native import places, toolchain
 from scriptoptim._runner.objects import flags
 
 if __name__ == "__main__":
-    command = [*toolchain.compiler(), *flags(), "-c"]
+    command = [*toolchain.compiler(), *flags(), "-Wall", "-Wextra", "-c"]
     entries = [
-        {"directory": str(toolchain.SOURCES), "file": str(source), "arguments": [*command, str(source)]}
-        for source in sorted(toolchain.SOURCES.rglob("*.cpp"))
+        {"directory": str(places.SOURCES), "file": str(source), "arguments": [*command, str(source)]}
+        for source in sorted(places.SOURCES.rglob("*.cpp"))
     ]
     print(json.dumps(entries, indent=1))

@@ -1,16 +1,12 @@
 """The scripted collectives, saved and written out as C++, so that the runner carries them inside it.
 
 Jobs do not hold them: a job must load where torch has no distributed support, and cannot gain methods later.
+`places.runner_dir` lists the scripts that go in.
 """
 
 import io
-from pathlib import Path
 
 from scriptoptim.scripted import jit
-
-_SCRIPTS = ("parallel/data_parallel", "parallel/collectives", "parallel/buckets", "tensors")
-# The files that decide what `source` returns.
-INPUTS = [Path(__file__), *(Path(jit.__file__).parent / f"{name}.py" for name in _SCRIPTS)]
 
 
 def source() -> str:

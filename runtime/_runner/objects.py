@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from scriptoptim._native import toolchain
+from scriptoptim._native import places, toolchain
 
 _FLAGS = [
     "-O1",
@@ -17,7 +17,7 @@ _FLAGS = [
     "-DAT_PER_OPERATOR_HEADERS",
     *("-DUSE_DISTRIBUTED", "-DUSE_C10D_GLOO"),
 ]
-_STUBS = toolchain.SOURCES / "ranks" / "stubs"
+_STUBS = places.SOURCES / "ranks" / "stubs"
 
 
 def flags() -> list[str]:
@@ -34,13 +34,13 @@ class Unit(NamedTuple):
     patterns: tuple[str, ...]
 
     def sources(self) -> list[Path]:
-        return [path for pattern in self.patterns for path in sorted(toolchain.SOURCES.glob(pattern))]
+        return [path for pattern in self.patterns for path in sorted(places.SOURCES.glob(pattern))]
 
     def object_path(self) -> Path:
         # No path is in the key, so that environments with the same torch share objects.
         facts = [torch.__version__, str(torch.version.git_version), platform.machine(), *_FLAGS]
-        key = toolchain.digest(_with_headers(self.sources()), *facts)
-        return toolchain.cache_dir().parent / "objects" / f"{self.name}-{key}.o"
+        key = places.digest(_with_headers(self.sources()), *facts)
+        return places.cache_dir().parent / "objects" / f"{self.name}-{key}.o"
 
     def compile(self) -> None:
         with toolchain.building(self.object_path()) as partial:
@@ -64,5 +64,5 @@ def _with_headers(sources: list[Path]) -> set[Path]:
         if path not in found and path.is_file():
             found.add(path)
             for name in re.findall(r'^#include "(.+)"', path.read_text(encoding="utf-8"), re.MULTILINE):
-                waiting += [path.parent / name, toolchain.SOURCES / name]
+                waiting += [path.parent / name, places.SOURCES / name]
     return found

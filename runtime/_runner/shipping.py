@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from scriptoptim._native import toolchain
+from scriptoptim._native import places
 from scriptoptim._native.errors import BuildError
 
 # The C library must be that of the machine's own loader, and the GPU's driver that of its kernel.
@@ -65,7 +65,7 @@ def _loaded_by(program: Path) -> dict[str, Path]:
 
 
 def _gpu_libraries() -> dict[str, Path]:
-    libraries = {name: toolchain.TORCH / "lib" / name for name in _GPU_LIBRARIES}
+    libraries = {name: places.TORCH / "lib" / name for name in _GPU_LIBRARIES}
     for root in list(libraries.values()):
         libraries |= _loaded_by(root)
     # NVRTC and cuDNN open their own parts by name.

@@ -1,22 +1,18 @@
 """Gathers the headers, libraries, rules and build files in a folder that can be moved."""
 
 import io
-import logging
 import shutil
 import zipfile
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping
 from pathlib import Path
 
 from scriptoptim._facts import Source
-from scriptoptim._native import cache, cpu, toolchain
-from scriptoptim._native.errors import NoKernel
+from scriptoptim._native import cache, places
 from scriptoptim._optim import BUILT_IN
-from scriptoptim._runner import build, shipping
+from scriptoptim._runner import build, licences, shipping
 from scriptoptim._sdk import makers
+from scriptoptim._sdk.kernels import build_for_any_cpu
 from scriptoptim.scripted import jit
-
-_log = logging.getLogger("scriptoptim")
 
 _BUILD_FILES = {
     "scriptoptimConfig.cmake.in": "lib/cmake/scriptoptim/scriptoptimConfig.cmake",
@@ -38,18 +34,6 @@ def _save(module: jit.ScriptModule, path: Path) -> None:
                 target.writestr(zipfile.ZipInfo(record.filename), source.read(record), record.compress_type)
 
 
-def _kernels(sources: Mapping[str, Source]) -> Iterable[Path]:
-    """For every instruction set, since the application may run on any CPU of this architecture."""
-    with ThreadPoolExecutor(build.JOBS) as pool:
-        for name, source in sources.items():
-            try:
-                first, *rest = reversed(cpu.INSTRUCTION_SETS)
-                yield cache.build_for(source, first)
-                yield from [job.result() for job in [pool.submit(cache.build_for, source, s) for s in rest]]
-            except NoKernel as error:
-                _log.info("%s: stays portable: %s", name, error)
-
-
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8")
@@ -57,19 +41,22 @@ def _write(path: Path, text: str) -> None:
 
 def write_sdk(folder: Path, others: Mapping[str, Source], gpu: bool) -> Path:
     """`others` are more rules to hold the kernels of. A failure leaves nothing behind."""
-    library, native = build.build_movable_library(), cache.build_library()
+    ours = [build.build_package() / build.LIBRARY, cache.build_library(), cache.build_cuda_library()]
     templates = makers.built_in_templates()
-    kernels = set(_kernels({**{name: template.part for name, template in templates.items()}, **others}))
-    needed = shipping.needed_libraries(build.build_package() / build.LIBRARY, gpu)
+    kernels = build_for_any_cpu({**{name: template.part for name, template in templates.items()}, **others})
+    needed = shipping.needed_libraries(ours[0], gpu)
     lib, libtorch = folder / "lib", folder / "libtorch"
     copies = {
-        libtorch / "lib" / k: v for k, v in needed.items() if not k.startswith((native.name, *_COMPILERS_OWN))
+        libtorch / "lib" / k: v
+        for k, v in needed.items()
+        if not k.startswith((cache.LIBRARY, *_COMPILERS_OWN))
     }
-    copies |= {lib / path.name: path for path in (library, native)}
-    copies |= {lib / "kernels" / kernel.name: kernel for kernel in kernels}
+    copies |= {lib / path.name: path for path in ours}
     with shipping.filling(folder):
+        licences.write_licences(folder / "licences", [path.name for path in copies])
+        copies |= {lib / "kernels" / kernel.name: kernel for kernel in kernels}
         shipping.copy_stripped(copies)
-        shutil.copytree(toolchain.TORCH / "include", libtorch / "include")
+        shutil.copytree(places.TORCH / "include", libtorch / "include")
         for name, text in build.public_headers().items():
             _write(folder / "include" / "scriptoptim" / name, text)
         for name, template in templates.items():
@@ -79,5 +66,5 @@ def write_sdk(folder: Path, others: Mapping[str, Source], gpu: bool) -> Path:
         _save(makers.schedule_maker(), lib / "rules" / "schedules.pt")
         # Last, so that an SDK that a build can find is whole.
         for text_file, target in _BUILD_FILES.items():
-            _write(folder / target, build.filled(toolchain.SOURCES / "sdk" / text_file))
+            _write(folder / target, build.filled(places.SOURCES / "sdk" / text_file))
     return folder.absolute()

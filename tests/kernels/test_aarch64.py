@@ -9,7 +9,7 @@ import torch
 from reference import LONG, PORTABLE_ONLY, RULES, build, cases
 from targets import rendered
 
-from scriptoptim._native import cpu, toolchain
+from scriptoptim._native import cpu, places, toolchain
 from scriptoptim._optim import BUILT_IN
 from scriptoptim._optim.engines import traits_of
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
     path, source = tmp_path_factory.mktemp("aarch64") / "drive", Path(__file__).with_name("drive_kernel.cpp")
-    subprocess.run([COMPILER, "-std=c++20", f"-I{toolchain.SOURCES}", source, "-o", path, "-ldl"], check=True)
+    subprocess.run([COMPILER, "-std=c++20", f"-I{places.SOURCES}", source, "-o", path, "-ldl"], check=True)
     return ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", path]
 
 

@@ -1,5 +1,6 @@
 """Every host gets the CUDA kernel: the runner, the server, RPC owners and FSDP2. And collectives on a GPU."""
 
+import shutil
 import warnings
 
 import pytest
@@ -8,11 +9,21 @@ import torch
 import torch.distributed.autograd as dist_autograd
 from rank_pool import RankPool
 from reference import described
-from runner_support import classifier, examples, python_loop, save_data, save_job, train, weights
+from runner_support import (
+    classifier,
+    command,
+    examples,
+    python_loop,
+    run,
+    save_data,
+    save_job,
+    train,
+    weights,
+)
 from torch.distributed import rpc
 
 import scriptoptim as so
-from scriptoptim._native import toolchain
+from scriptoptim._native import places
 from scriptoptim.distributed import DistributedOptimizer, broadcast_coalesced, connect
 
 pytestmark = pytest.mark.gpu
@@ -27,15 +38,28 @@ def for_cpp():
 @pytest.fixture
 def compiled(tmp_path, monkeypatch):
     """Says whether any process has compiled a CUDA kernel, in a cache that began with none."""
-    shared = toolchain.cache_dir()
+    shared = places.cache_dir()
     for kind in (so.Adam, so.SGD):
         kind([torch.ones(1)], kernel="native")
     monkeypatch.setenv("SCRIPTOPTIM_CACHE", str(tmp_path / "cache"))
-    (folder := toolchain.cache_dir() / "kernels").mkdir(parents=True)
+    (folder := places.cache_dir() / "kernels").mkdir(parents=True)
     for path in shared.glob("**/*.so"):
         if path.parent in (shared, shared / "kernels"):
-            (toolchain.cache_dir() / path.relative_to(shared)).symlink_to(path)
+            (places.cache_dir() / path.relative_to(shared)).symlink_to(path)
     return lambda: any(folder.glob("*.cubin"))
+
+
+def test_without_the_cuda_half_the_runner_says_so(for_cpp, runner, tmp_path):
+    shutil.copytree(runner.parent, folder := tmp_path / "runner", symlinks=True)
+    for link in (*folder.glob("libscriptoptim_*.so"), folder / "kernels"):
+        link.unlink()
+        if "cuda" not in link.name:
+            link.symlink_to(runner.parent / link.name)
+    job = save_job(tmp_path / "job.pt", classifier(), native=True)
+    arguments = folder / runner.name, job, save_data(tmp_path / "data.pt", examples()), tmp_path / "out.pt"
+    result = run(command(*arguments, "--device", "cuda", "--kernel", "native"), for_cpp)
+    assert result.returncode != 0 and "libscriptoptim_cuda.so is missing" in result.stderr
+    assert not (tmp_path / "out.pt").exists()
 
 
 def test_the_runner(for_cpp, runner, tmp_path):

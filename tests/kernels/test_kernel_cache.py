@@ -15,7 +15,7 @@ from reference import described, source_of
 from targets import assert_stepped
 
 import scriptoptim as so
-from scriptoptim._native import cache, cpu, kernels, toolchain
+from scriptoptim._native import cache, cpu, kernels, places, toolchain
 from scriptoptim._native.fingerprint import fingerprint
 from scriptoptim._native.graphs import update_graph
 from scriptoptim.scripted import jit
@@ -39,10 +39,10 @@ def empty_cache(tmp_path, monkeypatch):
     library = kernels.build_library()
     monkeypatch.setenv("SCRIPTOPTIM_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
-    toolchain.cache_dir().mkdir(parents=True)
-    (toolchain.cache_dir() / library.name).symlink_to(library)
+    places.cache_dir().mkdir(parents=True)
+    (places.cache_dir() / library.name).symlink_to(library)
     kernels._tell_once.cache_clear()
-    return toolchain.cache_dir()
+    return places.cache_dir()
 
 
 def warnings_in(caplog):
@@ -116,11 +116,10 @@ def in_a_new_process(before=()):
 @pytest.mark.parametrize("length", [0, 5000])
 def test_a_kernel_that_is_cut_short_is_built_again(empty_cache, length):
     module = sgd(kernel="portable").module
-    path = cache.build_for(source_of(module), cpu.usable_sets()[0])
+    path = cache.prepare(source_of(module), cpu.usable_sets()[0])()
     whole = path.read_bytes()
     path.write_bytes(whole[:length])
-    cache.load_library()
-    assert "it is damaged" in torch.ops.scriptoptim.try_kernel(str(path))  # As for a host that cannot build.
+    assert "it is damaged" in cache.library().try_kernel(str(path))  # As for a host that cannot build.
     assert sgd(kernel="native").kernel == "native"
     assert len(path.read_bytes()) == len(whole)
 
@@ -191,6 +190,17 @@ def test_a_build_reports_only_a_kernel_that_works(empty_cache, monkeypatch, old,
     with_a_fault_in(["default"], old, new, monkeypatch)
     with pytest.raises(RuntimeError, match=cause):
         kernels.build_kernel(source_of(sgd(kernel="portable")))
+
+
+def test_the_first_optimizer_shows_how_far_it_is_and_builds_no_cuda(tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRIPTOPTIM_CACHE", str(tmp_path))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    output, log = in_a_new_process()
+    assert output == "native 1.5\n"
+    first, *steps = log.splitlines()
+    assert "compiling the native library and the kernel for SGD" in first
+    assert [line.split()[1] for line in steps] == ["[1/2]", "[2/2]"]
+    assert [path.name for path in places.cache_dir().glob("*.so")] == [cache.LIBRARY]
 
 
 def test_portable_never_compiles(empty_cache, caplog):

@@ -72,6 +72,17 @@ def test_a_bundle_needs_only_the_c_library(bundle):
     assert not [path for path in bundle.rglob("*") if path.is_symlink() or "python" in path.name]
 
 
+def test_every_library_in_a_bundle_has_its_licence(bundle):
+    folder = bundle / "licences"
+    listed = dict(re.findall(r"^(lib\S+): ([\w-]+)/", (folder / "README.txt").read_text(), re.MULTILINE))
+    assert listed.keys() == {path.name for path in bundle.glob("lib/*.so*")} - {"libscriptoptim_native.so"}
+    assert (listed["libtorch_cpu.so"], listed["libstdc++.so.6"]) == ("torch", "gcc")
+    assert all(any((folder / name).iterdir()) for name in listed.values())
+    assert "RUNTIME LIBRARY EXCEPTION" in (folder / "gcc" / "GCC-exception-3.1.txt").read_text()
+    assert "Redistribution and use" in (folder / "torch" / "LICENSE").read_text()
+    assert "MIT" in (folder / "scriptoptim" / "LICENSE").read_text()
+
+
 def test_a_bundle_is_stripped(bundle):
     for path in (bundle / "scriptoptim-run", *bundle.glob("lib/lib[tcs]*.so"), *bundle.glob("lib/kernels/*")):
         assert ".symtab" not in subprocess.check_output(["readelf", "--sections", path], text=True), path

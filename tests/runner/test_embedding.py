@@ -11,7 +11,7 @@ from runner_support import assert_identical, run, save_job
 from torch import nn
 
 import scriptoptim as so
-from scriptoptim._native import toolchain
+from scriptoptim._native import places
 from scriptoptim._runner.build import build_package
 from scriptoptim.scripted import jit
 
@@ -19,7 +19,7 @@ from scriptoptim.scripted import jit
 @pytest.fixture(scope="module")
 def programs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cmake")
-    prefixes = f"-DCMAKE_PREFIX_PATH={build_package()};{toolchain.TORCH}"
+    prefixes = f"-DCMAKE_PREFIX_PATH={build_package()};{places.TORCH}"
     subprocess.run(["cmake", "-S", Path(__file__).parent / "embedding", "-B", folder, prefixes], check=True)
     subprocess.run(["cmake", "--build", folder, "--parallel", "2"], check=True)
     return folder / "bin"

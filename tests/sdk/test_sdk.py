@@ -20,7 +20,7 @@ from torch.optim import lr_scheduler
 
 import scriptoptim as so
 from scriptoptim import _cli
-from scriptoptim._native import cpu, toolchain
+from scriptoptim._native import cpu, places, toolchain
 from scriptoptim._optim import BUILT_IN
 from scriptoptim._sdk import folder as sdk_folder
 
@@ -238,17 +238,23 @@ def test_c_gets_a_status_and_a_message_for_each_mistake(from_c):
     assert {label: from_c[label][: len(start)] for label, start in starts.items()} == starts
 
 
+def test_it_has_the_licences_of_its_libraries(sdk):
+    listing = (sdk / "licences" / "README.txt").read_text()
+    assert all(f"\n{path.name}: " in listing for path in (sdk / "libtorch" / "lib").iterdir())
+    assert {"scriptoptim", "torch", "gcc"} <= {path.name for path in (sdk / "licences").iterdir()}
+
+
 def test_nothing_leads_back_to_where_it_was_built(sdk, programs, example):
-    places = (
-        toolchain.cache_dir().parent,
-        toolchain.TORCH,
-        toolchain.SOURCES,
+    origins = (
+        places.cache_dir().parent,
+        places.TORCH,
+        places.SOURCES,
         sys.prefix,
         sdk.parent / "built",
     )
     executables = programs / "by_name", programs / "from_c", example
     for path in (*executables, *sdk.glob("lib/**/*.*"), *sdk.glob("include/**/*.h")):
-        assert not [place for place in places if os.fsencode(place) in path.read_bytes()], path
+        assert not [place for place in origins if os.fsencode(place) in path.read_bytes()], path
     assert not [path for path in sdk.rglob("*") if path.is_symlink()]
     for program in executables:
         found = re.findall(r"(\S+) => (.+) \(", subprocess.check_output(["ldd", program], text=True))
@@ -289,8 +295,8 @@ def test_cmake_takes_the_applications_own_libtorch_of_that_version(sdk, tmp_path
         project(own C)
         set(Torch_VERSION {VERSION if same else "2.99.1"})
         add_library(torch SHARED IMPORTED)
-        set_target_properties(torch PROPERTIES IMPORTED_LOCATION "{toolchain.TORCH}/lib/libtorch_cpu.so"
-          INTERFACE_INCLUDE_DIRECTORIES "{toolchain.TORCH}/include")
+        set_target_properties(torch PROPERTIES IMPORTED_LOCATION "{places.TORCH}/lib/libtorch_cpu.so"
+          INTERFACE_INCLUDE_DIRECTORIES "{places.TORCH}/include")
         find_package(scriptoptim REQUIRED)
         add_executable(fit "{EXAMPLE}")
         target_link_libraries(fit PRIVATE scriptoptim::c)
@@ -301,7 +307,7 @@ def test_cmake_takes_the_applications_own_libtorch_of_that_version(sdk, tmp_path
         return
     subprocess.run(["cmake", "--build", "build"], cwd=tmp_path, check=True)
     assert json.loads(lines(tmp_path / "build" / "fit")[1])["kernel"] == "native"
-    assert f"{toolchain.TORCH}/lib/libtorch_cpu.so" in subprocess.check_output(
+    assert f"{places.TORCH}/lib/libtorch_cpu.so" in subprocess.check_output(
         ["ldd", tmp_path / "build/fit"], text=True
     )
 

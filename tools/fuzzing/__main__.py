@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save
 
-from scriptoptim._native import toolchain
+from scriptoptim._native import places, toolchain
 
 _OUT = Path(__file__).parents[2] / "build" / "fuzz"
 _SOURCES = ["formats/*.cpp", "data/shard.cpp", "data/mapping.cpp", "common/output.cpp"]
@@ -22,13 +22,13 @@ _FLAGS += ["-fno-sanitize=vptr"]
 
 
 def _build() -> Path:
-    sources = [path for pattern in _SOURCES for path in sorted(toolchain.SOURCES.glob(pattern))]
+    sources = [path for pattern in _SOURCES for path in sorted(places.SOURCES.glob(pattern))]
     harness = Path(__file__).with_name("readers.cpp")
-    inputs = [harness, Path(__file__), *sources, *toolchain.SOURCES.glob("[fd]*/*.h")]
-    program = _OUT / f"readers-{toolchain.digest(inputs, torch.__version__)}"
+    inputs = [harness, Path(__file__), *sources, *places.SOURCES.glob("[fd]*/*.h")]
+    program = _OUT / f"readers-{places.digest(inputs, torch.__version__)}"
     if not program.exists():
         includes = [argument for source in sources for argument in ("-include", source)]
-        libraries = [*toolchain.link_flags(), f"-Wl,-rpath,{toolchain.TORCH / 'lib'}"]
+        libraries = [*toolchain.link_flags(), f"-Wl,-rpath,{places.TORCH / 'lib'}"]
         compiler = [os.environ.get("CXX", "clang++"), *toolchain.compile_flags(), *_FLAGS]
         subprocess.run([*compiler, *includes, harness, "-o", program, *libraries], check=True)
     return program

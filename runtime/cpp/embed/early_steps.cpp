@@ -1,25 +1,14 @@
 #include "embed/early_steps.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/csrc/autograd/engine.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "embed/optimizer.h"
+#include "native/native.h"
 
 namespace scriptoptim {
-namespace {
-
-// See native/recycling.h, which is there once a native kernel has been loaded.
-void recycle_memory(bool on) {
-  torch::jit::Stack stack{on, /*keeps=*/true};
-  if (const auto recycle = c10::Dispatcher::singleton().findSchema({"scriptoptim::recycle", ""}))
-    recycle->callBoxed(stack);
-}
-
-}  // namespace
-
 struct EarlySteps::Hook : torch::autograd::PostAccumulateGradHook {
   Hook(std::weak_ptr<EarlySteps> owner, bool is_large) : owner(std::move(owner)), is_large(is_large) {}
 
@@ -52,7 +41,7 @@ void EarlySteps::accumulate(bool on) {
 
 void EarlySteps::end() {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(task_, -1) >= 0) recycle_memory(false);
+  if (std::exchange(task_, -1) >= 0) native::recycle(false, /*keeps=*/true);
   for (const at::Tensor& param : params_) param.mutable_grad().reset();
 }
 
@@ -67,7 +56,7 @@ void EarlySteps::on_gradient(const at::Tensor& param, bool is_large) {
     }
     if (accumulating_ > 0) return;
     task_ = task;
-    recycle_memory(true);
+    native::recycle(true, /*keeps=*/true);
     if (steps_rest_) {
       torch::autograd::Engine::get_default_engine().queue_callback([self = shared_from_this()] {
         const std::lock_guard lock(self->mutex_);

@@ -43,7 +43,7 @@ void attach_best_kernel(const c10::IValue& engine, const std::string& fingerprin
     const std::filesystem::path path = folder / (fingerprint + "-" + capability + ".so");
     if (std::error_code ignored; !exists(path, ignored)) continue;
     try {
-      return native::attach(engine, path, gpu);
+      return native::attach(engine, path, folder / "", gpu);
     } catch (const std::runtime_error&) {
       if (!failure) failure = std::current_exception();
     }

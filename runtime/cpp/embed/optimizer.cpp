@@ -1,6 +1,5 @@
 #include "embed/optimizer.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/jit/serialization/import.h>
 
@@ -88,11 +87,6 @@ void attach_native(const torch::jit::Module& part, const std::vector<at::Tensor>
   attach_best_kernel(part._ivalue(), fingerprint(part), gpu);
 }
 
-void attach_sleeping_lock(const torch::jit::Module& owner) {
-  torch::jit::Stack stack{owner._ivalue()};
-  c10::Dispatcher::singleton().findSchemaOrThrow("scriptoptim::attach_mutex", "").callBoxed(stack);
-}
-
 }  // namespace
 
 // What copies of an Optimizer have in common, besides the module.
@@ -136,7 +130,8 @@ Optimizer::Optimizer(torch::jit::Module module, Kernel kernel, const std::string
     }
   }
   if (kernel_ != "native" && wanted == Kernel::Native) throw Error(fallback_reason_);
-  if (kernel_ == "native") std::ranges::for_each(engine.lock_owners(), attach_sleeping_lock);
+  if (kernel_ != "native") return;
+  for (const torch::jit::Module& owner : engine.lock_owners()) native::attach_mutex(owner._ivalue());
 }
 
 void Optimizer::hook_params() {

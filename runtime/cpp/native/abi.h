@@ -164,4 +164,9 @@ struct Numbers;
 template <int kForm, int kPass>
 struct Elements;
 
+// The steps that a GPU has judged by itself.
+struct Tally {
+  Index applied, skipped, last_skipped;
+};
+
 }  // namespace scriptoptim::native

@@ -55,7 +55,7 @@ inline const ScriptType& format1() {
 
 inline IValue step_on_gpu(Self self, Arguments a) {
   const auto tensor = [](const IValue& value) { return value.isNone() ? at::Tensor() : value.toTensor(); };
-  cuda::Request request;
+  Request request;
   if (!a[2].isNone()) request.max_grad_norm = a[2].toDouble();
   request.skip_nonfinite = a[3].toBool();
   request.grad_scale = a[4].toDouble();
@@ -105,7 +105,7 @@ inline const ScriptType& format2() {
            [](Self self, Arguments) -> IValue { return held_by<Stepper>(self).norm_on_gpu(); }},
           {"settle", 0,
            [](Self self, Arguments) -> IValue {
-             const cuda::Tally tally = held_by<Stepper>(self).settle();
+             const Tally tally = held_by<Stepper>(self).settle();
              return c10::ivalue::Tuple::create(std::int64_t(tally.applied), std::int64_t(tally.skipped),
                                                tally.last_skipped != 0);
            }},

@@ -1,12 +1,13 @@
-// The native library's entry points, for C++ and as operators for Python. One translation unit, since torch's
-// headers are most of the time that a first step waits for.
-#include <torch/library.h>
-
-#include "native/cuda/trial.h"
+// The native library's entry points, for C++ and for Python. The first optimizer waits for this file, and
+// most of that time goes to torch's headers. So it is one translation unit, and includes as few as it can.
 #include "native/interfaces.h"
 #include "native/loader.h"
 #include "native/native.h"
 #include "native/recycling.h"
+
+namespace torch {
+TORCH_API void registerCustomClass(c10::ClassTypePtr);  // Its header brings in the whole dispatcher.
+}
 
 namespace scriptoptim::native {
 namespace {
@@ -15,42 +16,39 @@ c10::ivalue::Object& member(const c10::IValue& owner, const char* name) {
   return *owner.toObjectRef().getAttr(name).toObject();
 }
 
-// Nobody may hold the lock meanwhile.
-void attach_mutex(const c10::IValue& owner) {
-  member(owner, "lock").setAttr("mutex", interfaces::mutex().holding(c10::make_intrusive<Mutex>()));
-}
-
-void boxed_attach(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  const Arguments arguments = torch::jit::last(*stack, 3);
-  attach(arguments[0], arguments[1].toStringRef(), static_cast<Gpu>(arguments[2].toInt()));
-  torch::jit::drop(*stack, 3);
-}
-
-void boxed_attach_mutex(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  attach_mutex(torch::jit::pop(*stack));
-}
-
-void boxed_recycle(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  const bool keeps = torch::jit::pop(*stack).toBool();
-  Recycler::instance().set(torch::jit::pop(*stack).toBool(), keeps);
-}
-
 // Returns what is wrong, or nothing.
-void boxed_try_kernel(const c10::OperatorHandle&, torch::jit::Stack* stack) {
-  std::string fault;
+std::string try_kernel(const std::string& path) {
   try {
-    load_kernel(stack->back().toStringRef());
+    return load_kernel(path), "";
   } catch (const std::runtime_error& error) {
-    fault = error.what();
+    return error.what();
   }
-  stack->back() = fault;
+}
+
+// Python finds these as the static methods of `torch.classes.scriptoptim.Library`.
+[[gnu::constructor]] void offer_to_python() {
+  using c10::IValue;
+  static constexpr Method kFunctions[] = {
+      {"attach", 3,
+       [](const IValue& part, Arguments a) {
+         return attach(part, a[0].toStringRef(), a[1].toStringRef(), static_cast<Gpu>(a[2].toInt())),
+                IValue();
+       }},
+      {"attach_mutex", 0, [](const IValue& owner, Arguments) { return attach_mutex(owner), IValue(); }},
+      {"recycle", 1,
+       [](const IValue& on, Arguments a) { return recycle(on.toBool(), a[0].toBool()), IValue(); }},
+      {"try_kernel", 0, [](const IValue& path, Arguments) { return IValue(try_kernel(path.toStringRef())); }},
+  };
+  const auto type =
+      c10::ClassType::create(c10::QualifiedName("__torch__.torch.classes.scriptoptim.Library"), {});
+  for (const Method& function : kFunctions) type->addStaticMethod(new ScriptFunction(*type, function));
+  torch::registerCustomClass(type);
 }
 
 }  // namespace
 
-void attach(const c10::IValue& module, const std::string& path, Gpu gpu) {
+void attach(const c10::IValue& module, const std::string& path, const std::string& folder, Gpu gpu) {
   const Kernel& kernel = load_kernel(path);
-  const std::string folder = path.substr(0, path.rfind('/') + 1);
   // Before format 3, a part was a whole engine.
   const c10::ivalue::Object& object = module.toObjectRef();
   const std::int64_t format = object.type()->hasAttribute("part") ? 3 : object.getAttr("format").toInt();
@@ -63,13 +61,10 @@ void attach(const c10::IValue& module, const std::string& path, Gpu gpu) {
   member(format == 3 ? object.getAttr("part") : module, "kernels").setAttr("native", native);
 }
 
-TORCH_LIBRARY(scriptoptim, library) {
-  using torch::CppFunction;
-  library.def("attach(Any part, str path, int gpu) -> ()",
-              CppFunction::makeFromBoxedFunction<&boxed_attach>());
-  library.def("attach_mutex(Any owner) -> ()", CppFunction::makeFromBoxedFunction<&boxed_attach_mutex>());
-  library.def("recycle(bool on, bool keeps) -> ()", CppFunction::makeFromBoxedFunction<&boxed_recycle>());
-  library.def("try_kernel(str path) -> str", CppFunction::makeFromBoxedFunction<&boxed_try_kernel>());
+void attach_mutex(const c10::IValue& owner) {
+  member(owner, "lock").setAttr("mutex", interfaces::mutex().holding(c10::make_intrusive<Mutex>()));
 }
+
+void recycle(bool on, bool keeps) { Recycler::instance().set(on, keeps); }
 
 }  // namespace scriptoptim::native

@@ -26,12 +26,15 @@ inline bool passes_trial(const Kernel& kernel) {
   std::fill_n(given.scalars, kMaxScalars, 0.5);
   const Rank* rank = kernel.ranks;
   while (!rank->form) ++rank;
-  const auto passes = [&](Format format, auto one) {
-    std::vector<std::vector<decltype(one)>> runs(kMaxStreams, std::vector(kCount + 1, one));
+  const auto passes = [&](Format format, std::uint64_t bits) {
+    // Compared as bits, since a rule may give NaN. Every machine that this runs on is little-endian.
+    const Index size = size_of(format);
+    alignas(double) char runs[kMaxStreams][(kCount + 1) * sizeof(double)];
     Streams streams{};
     for (int s = 0; s < kMaxStreams; ++s) {
+      for (Index i = 0; i <= kCount; ++i) std::memcpy(runs[s] + i * size, &bits, size);
       if (s == kMaster) continue;
-      streams.data[s] = reinterpret_cast<char*>(runs[s].data());
+      streams.data[s] = runs[s];
       streams.format[s] = format;
     }
     cpu::Job job(kernel, *rank->form, given, streams, {{1, 1, kCount}});
@@ -40,17 +43,14 @@ inline bool passes_trial(const Kernel& kernel) {
     } else {
       job.run(false);
     }
-    const auto even = [&](const auto& run) {
-      const bool has_every_element = !rank->shapes[&run - runs.data()];
-      return (!has_every_element || std::count(run.begin(), run.end() - 1, run[0]) == kCount) &&
-             run[kCount] == one;
-    };
-    return kernel.sum_of_squares(streams.data[kGrad], format, 0, kCount) == kCount &&
-           std::all_of(runs.begin(), runs.end(), even);
+    for (int s = 0; s < kMaxStreams; ++s) {
+      const bool is_even = rank->shapes[s] || std::memcmp(runs[s], runs[s] + size, (kCount - 1) * size) == 0;
+      if (!is_even || std::memcmp(runs[s] + kCount * size, &bits, size) != 0) return false;
+    }
+    return kernel.sum_of_squares(streams.data[kGrad], format, 0, kCount) == kCount;
   };
-  // As bits, since a rule may give NaN.
-  return passes(Format::kFloat, 0x3F800000u) && passes(Format::kDouble, 0x3FF0000000000000ull) &&
-         passes(Format::kBFloat16, std::uint16_t(0x3F80)) && passes(Format::kHalf, std::uint16_t(0x3C00));
+  return passes(Format::kFloat, 0x3F800000) && passes(Format::kDouble, 0x3FF0000000000000) &&
+         passes(Format::kBFloat16, 0x3F80) && passes(Format::kHalf, 0x3C00);
 }
 
 // Never unloaded: an engine may use it until the process ends. Throws std::runtime_error.

@@ -75,8 +75,10 @@ inline std::int64_t length_for(char letter, c10::IntArrayRef of_param) {
 }
 
 inline bool has_shape(const c10::TensorImpl& tensor, std::string_view letters, c10::IntArrayRef of_param) {
-  const auto length = [&](char letter) { return length_for(letter, of_param); };
-  return tensor.is_contiguous() && std::ranges::equal(tensor.sizes(), letters, {}, {}, length);
+  const auto fits = [&](std::int64_t length, char letter) { return length == length_for(letter, of_param); };
+  const c10::IntArrayRef sizes = tensor.sizes();
+  return tensor.is_contiguous() &&
+         std::equal(sizes.begin(), sizes.end(), letters.begin(), letters.end(), fits);
 }
 
 }  // namespace scriptoptim::native

@@ -15,8 +15,15 @@ enum class Gpu {
 };
 
 // Makes `module`, the object of one of an engine's parts, step on the kernel in the shared library at `path`.
-// Saving the module never saves the kernel. Throws std::runtime_error if it does not load or fails its trial.
-__attribute__((visibility("default"))) void attach(const c10::IValue& module, const std::string& path,
-                                                   Gpu gpu);
+// CUDA kernels are kept in `folder`. Saving the module never saves the kernel. Throws std::runtime_error if
+// it does not load or fails its trial.
+[[gnu::visibility("default")]] void attach(const c10::IValue& module, const std::string& path,
+                                           const std::string& folder, Gpu gpu);
+
+// Makes a module's lock sleep instead of spinning. Nobody may hold it meanwhile.
+[[gnu::visibility("default")]] void attach_mutex(const c10::IValue& owner);
+
+// See recycling.h.
+[[gnu::visibility("default")]] void recycle(bool on, bool keeps);
 
 }  // namespace scriptoptim::native

@@ -17,7 +17,7 @@ struct Span {
 
 // Their owners, some of them more than once.
 inline std::vector<std::int64_t> overlapping(std::vector<Span> spans) {
-  std::ranges::sort(spans, {}, &Span::begin);
+  std::sort(spans.begin(), spans.end(), [](const Span& a, const Span& b) { return a.begin < b.begin; });
   std::vector<std::int64_t> owners;
   Span furthest(nullptr, 0, 0);
   for (const Span& span : spans) {

@@ -1,8 +1,6 @@
 // Proves which parameters a kernel may step through bare pointers. It runs nothing, and serves every target.
 #pragma once
 
-#include <ATen/SparseTensorImpl.h>
-
 #include <algorithm>
 #include <vector>
 
@@ -28,10 +26,6 @@ struct Item {
   bool overlaps = false;  // It writes memory that another stream does.
 };
 
-inline const at::SparseTensorImpl& parts_of(const at::Tensor& sparse) {
-  return *static_cast<const at::SparseTensorImpl*>(sparse.unsafeGetTensorImpl());
-}
-
 class Proof {
  public:
   explicit Proof(const Kernel& kernel)
@@ -49,7 +43,8 @@ class Proof {
   }
 
   // Returns the gradients that may be invalid. The script checks those, and words the errors.
-  c10::List<std::int64_t> screen(Gradients grads) {
+  // Flattened, since it is most of a step of small tensors, and the library is compiled with little inlining.
+  [[gnu::flatten]] c10::List<std::int64_t> screen(Gradients grads) {
     c10::List<std::int64_t> doubtful;
     any_cuda = false;
     for (std::size_t i = 0; i < grads.size(); ++i) {
@@ -238,8 +233,8 @@ class Proof {
   bool prove_sparse(std::size_t index, const at::Tensor& grad) {
     if (grad.is_conj() || grad.is_neg() || grad.key_set().has(c10::DispatchKey::Python)) return false;
     items[index].sparse = true;
-    const at::Tensor values = parts_of(grad).values();
-    if (!kernel.update && (kernel.reach != Reach::kRow || parts_of(grad).sparse_dim() != 1)) return false;
+    const at::Tensor values = grad._values();
+    if (!kernel.update && (kernel.reach != Reach::kRow || grad.sparse_dim() != 1)) return false;
     if (!values.is_contiguous() || !takes(index, values) || !param(index).is_contiguous()) return false;
     const Compact* compact = items[index].streams.compact;
     return !compact || compact->width == 0 || compact->width == values.numel() / values.size(0);

@@ -8,7 +8,7 @@
 
 #include <algorithm>
 #include <atomic>
-#include <deque>
+#include <list>
 #include <mutex>
 #include <unordered_map>
 
@@ -34,7 +34,8 @@ class Recycler final : public c10::Allocator {
     if (!is_on_ || bytes < kLeast || bytes > kMostIdle) return inner_->allocate(bytes);
     const std::lock_guard lock(mutex_);
     Block block{{}, bytes};
-    if (const auto found = std::ranges::find(idle_, bytes, &Block::bytes); found != idle_.end()) {
+    const auto fits = [&](const Block& idle) { return idle.bytes == bytes; };
+    if (const auto found = std::find_if(idle_.begin(), idle_.end(), fits); found != idle_.end()) {
       block = std::move(*found);
       idle_.erase(found);
       idle_bytes_ -= bytes;
@@ -81,7 +82,7 @@ class Recycler final : public c10::Allocator {
   std::atomic<bool> is_on_ = false;
   std::mutex mutex_;
   std::unordered_map<void*, Block> lent_;
-  std::deque<Block> idle_;  // The one that was freed last comes first.
+  std::list<Block> idle_;  // The one that was freed last comes first.
   std::size_t idle_bytes_ = 0;
 };
 

@@ -5,10 +5,10 @@
 #include <tuple>
 #include <vector>
 
+#include "native/accelerator.h"
 #include "native/batches.h"
 #include "native/cpu/runner.h"
 #include "native/cpu/staged.h"
-#include "native/cuda/runner.h"
 #include "native/watch.h"
 
 namespace scriptoptim::native {
@@ -17,7 +17,7 @@ class Stepper : public torch::CustomClassHolder {
  public:
   // `folder` is where compiled CUDA kernels are kept.
   Stepper(const Kernel& kernel, const std::string& folder, Gpu gpu)
-      : proof_(kernel), cpu_(kernel), staged_(proof_, batches_), gpu_(folder, gpu, proof_) {}
+      : proof_(kernel), cpu_(kernel), staged_(proof_, batches_), folder_(folder), policy_(gpu) {}
 
   // The methods below work on the store that was last read.
   Stepper& read(const c10::ivalue::Object& store) { return proof_.refresh(store), *this; }
@@ -40,7 +40,11 @@ class Stepper : public torch::CustomClassHolder {
 
   c10::List<std::int64_t> screen(Gradients grads, bool may_capture) {
     c10::List<std::int64_t> doubtful = proof_.screen(grads);
-    if (!may_capture && proof_.any_cuda && gpu_.plan.capturing()) {
+    if (proof_.any_cuda && policy_ != Gpu::kNever && !has_opened_gpu_) {
+      gpu_ = open_accelerator(proof_, folder_, policy_);
+      has_opened_gpu_ = true;
+    }
+    if (!may_capture && proof_.any_cuda && gpu_->capturing()) {
       refuse(
           "this step cannot be captured in a CUDA graph, since its counts are on the CPU: pass "
           "capturable=True and capture opt.step()");
@@ -72,12 +76,12 @@ class Stepper : public torch::CustomClassHolder {
     Proof::decline(safe_, rest_, [&](std::size_t i) {
       return !measure || proof_.items[i].sparse || proof_.param(i).is_complex();
     });
-    gpu_.plan.make(grads, safe_, rest_, false, measure);
+    gpu_->plan(grads, safe_, rest_, false, measure);
     join_batches(factor, measure);
     std::vector<double> totals(safe_.empty() ? 0 : measure->form->total_count);
     if (!safe_.empty()) {
       staged_.add_totals(on_cpu(), totals);
-      gpu_.add_totals(batches_, totals);
+      gpu_->add_totals(batches_, totals);
     }
     std::sort(rest_.begin(), rest_.end());
     return {totals, c10::List<std::int64_t>(c10::IntArrayRef(rest_))};
@@ -86,17 +90,16 @@ class Stepper : public torch::CustomClassHolder {
   // Returns the parameters that it has left.
   c10::List<std::int64_t> apply(Gradients grads, double factor, bool bump) {
     proof_.finish(grads, safe_, rest_);
-    gpu_.plan.make(grads, safe_, rest_, false);
+    gpu_->plan(grads, safe_, rest_, false, nullptr);
     join_batches(factor);
     if (proof_.kernel.reach == Reach::kBatch && !rest_.empty()) {  // No batch may be split between kernels.
       Proof::decline(safe_, rest_, [](std::size_t) { return true; });
-      gpu_.plan.tasks.clear();
+      gpu_->plan(grads, safe_, rest_, false, nullptr);
     }
-    gpu_.reserve(&batches_);
-    // Nothing has been written up to here, and nothing after it allocates on a device or compiles.
+    // Nothing has been written up to here, and a GPU takes its memory before its first launch.
     // A driver can still refuse a launch, so the counts wait for those.
     const std::vector<std::size_t>& here = on_cpu();
-    gpu_.update(&batches_);
+    gpu_->update(batches_);
     batches_.commit(proof_, safe_);
     if (bump) bump_versions();
     cpu_.clear();
@@ -129,18 +132,20 @@ class Stepper : public torch::CustomClassHolder {
 
   // Measures and applies with no word to the host. Returns the number of parameters or, having done
   // nothing, -1 unless they are all dense and safe, and on one GPU.
-  std::int64_t step_on_gpu(Gradients grads, const cuda::Request& request, bool bump) {
+  std::int64_t step_on_gpu(Gradients grads, const Request& request, bool bump) {
     if (!proof_.any_cuda) return -1;
     proof_.finish(grads, safe_, rest_);
     // A plan would launch kernels to find the rows of a sparse gradient, and `apply` find them again.
-    if (std::ranges::any_of(safe_, [&](std::size_t i) { return bool(proof_.items[i].sparse); })) return -1;
-    gpu_.plan.make(grads, safe_, rest_, request.counts_on_device);
-    if (safe_.empty() || !rest_.empty() || !gpu_.can_step_alone(safe_.size(), request)) return -1;
+    for (const std::size_t i : safe_) {
+      if (proof_.items[i].sparse) return -1;
+    }
+    gpu_->plan(grads, safe_, rest_, request.counts_on_device, nullptr);
+    if (safe_.empty() || !rest_.empty() || !gpu_->can_step_alone(safe_.size(), request)) return -1;
     if (!request.counts_on_device) {
       join_batches(1);
       if (!rest_.empty()) return -1;
     }
-    gpu_.step_alone(request, batches_);
+    gpu_->step_alone(request, batches_);
     if (!request.counts_on_device) {
       batches_.commit(proof_, safe_);
       batches_.write_back(proof_.store);
@@ -149,16 +154,16 @@ class Stepper : public torch::CustomClassHolder {
     return safe_.size();
   }
 
-  cuda::Tally settle() { return gpu_.settle(); }
-  at::Tensor norm_on_gpu() const { return gpu_.norm(); }
+  Tally settle() { return gpu_->settle(); }
+  at::Tensor norm_on_gpu() const { return gpu_->norm(); }
 
   Watch watch;
 
  private:
   const std::vector<std::size_t>& on_cpu() {
-    if (gpu_.plan.tasks.empty()) return safe_;
+    if (!proof_.any_cuda) return safe_;
     on_cpu_ = safe_;
-    std::erase_if(on_cpu_, [&](std::size_t i) { return gpu_.plan.device_of(i) >= 0; });
+    std::erase_if(on_cpu_, [&](std::size_t i) { return proof_.param(i).is_cuda(); });
     return on_cpu_;
   }
 
@@ -167,7 +172,7 @@ class Stepper : public torch::CustomClassHolder {
     Proof::decline(safe_, rest_, [&](std::size_t i) {
       Item& item = proof_.items[i];
       const bool joined = batches_.join(proof_.store, i, item, *(measure ? measure : item.rank)->form);
-      if (!joined) std::erase_if(gpu_.plan.tasks, [i](const cuda::Task& task) { return task.index == i; });
+      if (!joined) gpu_->leave(i);
       return !joined;
     });
   }
@@ -183,7 +188,10 @@ class Stepper : public torch::CustomClassHolder {
   Batches batches_;
   cpu::Runner cpu_;
   cpu::Staged staged_;
-  cuda::Runner gpu_;
+  const std::string folder_;
+  const Gpu policy_;
+  std::unique_ptr<Accelerator> gpu_ = std::make_unique<Accelerator>(proof_);
+  bool has_opened_gpu_ = false;
   std::vector<std::size_t> safe_, on_cpu_;
   std::vector<std::int64_t> rest_;
 };

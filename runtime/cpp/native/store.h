@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/class_type.h>
 #include <ATen/core/ivalue.h>
 
 #include <algorithm>
@@ -91,11 +92,12 @@ class StoreView {
     // Traits and Layout are named tuples; these are their fields' places.
     constexpr int kReach = 1, kTakesDense = 2, kScalarNames = 6, kShape = 0, kDtype = 1, kKeys = 3,
                   kDtypes = 4;
-    const c10::IValue traits = store.getAttr("traits");
-    takes_dense = traits.toTupleRef().elements()[kTakesDense].toBool();
+    const c10::IValue all_traits = store.getAttr("traits");
+    const auto traits = all_traits.toTupleRef().elements().asArrayRef();
+    takes_dense = traits[kTakesDense].toBool();
     // Format 1 has a flag there.
-    const bool format1 = traits.toTupleRef().elements()[kReach].isBool();
-    const auto names = traits.toTupleRef().elements()[kScalarNames].toListRef();
+    const bool format1 = traits[kReach].isBool();
+    const auto names = traits[kScalarNames].toListRef();
     columns.clear();
     for (const char* const* name = kernel_->scalars; *name; ++name) {
       const auto found = std::find(names.begin(), names.end(), c10::IValue(*name));
@@ -117,7 +119,7 @@ class StoreView {
       slot.tensors[kParam] = params.toListRef()[i].toTensor();
       slot.group = group_of.toListRef()[i].toInt();
       if (layouts.toListRef()[i].isNone()) continue;
-      const auto& layout = layouts.toListRef()[i].toTupleRef().elements();
+      const auto layout = layouts.toListRef()[i].toTupleRef().elements().asArrayRef();
       slot.ready = !tied.toListRef()[i].toBool();
       slot.dtype = slot.dtypes[kParam] = layout[kDtype].toScalarType();
       slot.numel = c10::multiply_integers(layout[kShape].toIntVector());

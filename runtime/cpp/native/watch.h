@@ -4,7 +4,6 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
-#include <algorithm>
 #include <vector>
 
 namespace scriptoptim::native {
@@ -20,11 +19,13 @@ class Watch {
   }
 
   bool has_moved() const {
-    return std::ranges::any_of(places_, [](const Place& place) {
+    for (const Place& place : places_) {
       const c10::TensorImpl& now = *place.tensor.unsafeGetTensorImpl();
-      return now.unsafe_storage().unsafeGetStorageImpl() != place.storage.unsafeGetStorageImpl() ||
-             now.storage_offset() != place.offset;
-    });
+      if (now.unsafe_storage().unsafeGetStorageImpl() != place.storage.unsafeGetStorageImpl() ||
+          now.storage_offset() != place.offset)
+        return true;
+    }
+    return false;
   }
 
  private:

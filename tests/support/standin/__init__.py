@@ -43,7 +43,10 @@ def install():
 
 def environment():
     """What gives a program in C++ the same devices."""
+    from scriptoptim._native.cache import build_cuda_library
+
     install()
+    build_cuda_library()
     return dict.fromkeys(["LD_PRELOAD", _PATH], os.environ[_PATH])
 
 

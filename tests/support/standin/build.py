@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from scriptoptim._native import toolchain
+from scriptoptim._native import places, toolchain
 from scriptoptim._native.render import quoted
 
 HERE = Path(__file__).parent
@@ -25,13 +25,13 @@ def library():
     translator = [sys.executable, "-BI", str(HERE / "ptx.py"), str(nvrtc_path())]
     command = f"PATH={shlex.quote(os.environ['PATH'])} {shlex.join(translator)}"
     # Kernels are cached under NVRTC's version, so the one that it reports changes with the translation.
-    version = int(toolchain.digest([HERE / "ptx.py", HERE / "cpp/thread.h"], str(nvrtc_path())), 16) % 2**31
-    key = toolchain.digest((HERE / "cpp").iterdir(), torch.__version__, *translator, str(version))
-    target = toolchain.cache_dir().parent / f"standin-{key}.so"
+    version = int(places.digest([HERE / "ptx.py", HERE / "cpp/thread.h"], str(nvrtc_path())), 16) % 2**31
+    key = places.digest((HERE / "cpp").iterdir(), torch.__version__, *translator, str(version))
+    target = places.cache_dir().parent / f"standin-{key}.so"
     with toolchain.building(target) as partial:
         if partial is not None:
             flags = ["-O1", "-DAT_PER_OPERATOR_HEADERS", "-fvisibility=default"]
             flags += [f"-DTRANSLATE={quoted(command)}", f"-DVERSION={version}"]
-            libraries = [*toolchain.link_flags(), f"-Wl,-rpath,{toolchain.TORCH / 'lib'}", "-ldl"]
+            libraries = [*toolchain.link_flags(), f"-Wl,-rpath,{places.TORCH / 'lib'}", "-ldl"]
             toolchain.link_shared(HERE / "cpp/library.cpp", partial, flags, libraries)
     return target

@@ -1,7 +1,6 @@
 // Steps the rows that a sparse gradient touches.
 #pragma once
 
-#include <ATen/SparseTensorImpl.h>
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
@@ -40,18 +39,18 @@ inline void sort_by_row(std::vector<Entry>& entries, std::int64_t rows) {
 }
 
 // The script has checked the indices' range. With `sorted`, the entries of one row stand together.
-inline std::vector<Entry> entries_of(const at::SparseTensorImpl& grad, bool sorted) {
-  const at::Tensor indices = grad.indices();
+inline std::vector<Entry> entries_of(const at::Tensor& grad, bool sorted) {
+  const at::Tensor indices = grad._indices();
   const auto places = indices.accessor<const std::int64_t, 2>();
-  std::vector<Entry> entries(grad.nnz());
+  std::vector<Entry> entries(indices.size(1));
   std::int64_t rows = 1;
-  for (std::int64_t dim = 0; dim < grad.sparse_dim(); ++dim) {
+  for (std::int64_t dim = 0; dim < indices.size(0); ++dim) {
     const std::int64_t size = grad.size(dim);
     for (std::size_t k = 0; k < entries.size(); ++k) entries[k].row = entries[k].row * size + places[dim][k];
     rows *= size;
   }
   for (std::size_t k = 0; k < entries.size(); ++k) entries[k].source = k;
-  if (sorted && !grad.coalesced()) sort_by_row(entries, rows);
+  if (sorted && !grad.is_coalesced()) sort_by_row(entries, rows);
   return entries;
 }
 
@@ -80,10 +79,10 @@ inline Format sum_entries(const char* values, Format format, const Entry* first,
 // A parameter's streams as tables of rows. The gradient's rows are its values.
 class Table {
  public:
-  Table(const Proof& proof, std::size_t index, const at::SparseTensorImpl& grad)
+  Table(const Proof& proof, std::size_t index, const at::Tensor& grad)
       : item(proof.items[index]),
         stream_count(proof.stream_count),
-        width(count_reals(*grad.values().unsafeGetTensorImpl(), item.streams.format[kGrad]) / grad.nnz()),
+        width(count_reals(*grad._values().unsafeGetTensorImpl(), item.streams.format[kGrad]) / grad._nnz()),
         entries(entries_of(grad, proof.store.groups[proof.store.slots[index].group].coalesce)) {
     for (int s = 0; s < stream_count; ++s) {
       if (!item.streams.data[s]) continue;
@@ -177,7 +176,7 @@ class Table {
 
 inline void update_rows(const Proof& proof, std::size_t index, const Batches& batches,
                         const at::Tensor& grad) {
-  const Table table(proof, index, parts_of(grad));
+  const Table table(proof, index, grad);
   const Item& item = table.item;
   const Batch& batch = batches.of(item);
   const auto step_whole = [&](const Streams& streams) {

@@ -29,11 +29,6 @@ struct Verdict {
   Index skip;
 };
 
-// The steps that a device has judged.
-struct Tally {
-  Index applied, skipped, last_skipped;
-};
-
 // A *run* of words for each of several tensors. The first word holds the tensor's first block and, in its
 // upper half, a tag. What follows depends on the kernel.
 struct Runs {

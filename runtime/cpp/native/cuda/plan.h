@@ -5,10 +5,8 @@
 #include <span>
 #include <vector>
 
+#include "native/accelerator.h"
 #include "native/cuda/modules.h"
-#include "native/native.h"
-#include "native/proof.h"
-#include "native/refusal.h"
 
 namespace scriptoptim::native::cuda {
 
@@ -45,7 +43,6 @@ class Plan {
     return proof_.param(index).is_cuda() ? proof_.param(index).get_device() : -1;
   }
 
-  // Whether any parameter's device is being captured.
   bool capturing() {
     int last = -1;
     for (std::size_t i = 0; !has_failed_ && i < proof_.items.size(); ++i) {
@@ -58,10 +55,8 @@ class Plan {
     return false;
   }
 
-  // Moves to `rest` those on a GPU that it cannot step. With `measure`, the tasks take the sums over all
-  // groups.
   void make(Gradients grads, std::vector<std::size_t>& safe, std::vector<std::int64_t>& rest,
-            bool counts_on_device, const Rank* measure = nullptr) {
+            bool counts_on_device, const Rank* measure) {
     tasks.clear();
     if (!proof_.any_cuda) return;
     Variant last;
@@ -123,7 +118,7 @@ class Plan {
   }
 
   bool can_stage(const Form& form, const at::Tensor& grad, bool counts_on_device) const {
-    const Index count = (grad.is_sparse() ? parts_of(grad).values() : grad).numel();
+    const Index count = (grad.is_sparse() ? grad._values() : grad).numel();
     const bool fits_points = form.array_count == 0 || count >> 32 == 0;  // See points.cuh.
     return fits_points && (counts_on_device || !form.late_scalars) &&
            count_names(kernel_.options) <= kMaxOptions;
@@ -138,8 +133,8 @@ class Plan {
     at::Tensor grad = given.detach();
     if (size_of(format_of(grad.scalar_type())) == 2) grad = grad.to(c10::kFloat);
     if (proof_.store.groups[proof_.store.slots[task.index].group].coalesce) grad = grad.coalesce();
-    const at::Tensor indices = parts_of(grad).indices();
-    task.values = parts_of(grad).values().contiguous();
+    const at::Tensor indices = grad._indices();
+    task.values = grad._values().contiguous();
     task.rows = indices.new_zeros({indices.size(1)});
     for (std::int64_t dim = 0; dim < indices.size(0); ++dim)
       task.rows.mul_(grad.size(dim)).add_(indices.select(0, dim));
@@ -147,12 +142,11 @@ class Plan {
 
   template <class Action>
   bool attempt(Action action) {
-    if (has_failed_ || policy_ == Gpu::kNever) return false;
+    if (has_failed_) return false;
     try {
       return action(), true;
     } catch (const std::runtime_error& error) {
-      if (policy_ == Gpu::kRequired) refuse(std::string("the CUDA kernel cannot be had: ") + error.what());
-      TORCH_WARN("scriptoptim: running the portable kernel on the GPU: ", error.what());
+      report_no_gpu(policy_, error.what());
       has_failed_ = true;
       return false;
     }

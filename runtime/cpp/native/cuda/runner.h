@@ -2,57 +2,157 @@
 #pragma once
 
 #include <cstring>
-#include <optional>
 #include <span>
 
-#include "native/batches.h"
+#include "native/accelerator.h"
 #include "native/cuda/launcher.h"
 #include "native/cuda/plan.h"
 #include "native/cuda/staged.h"
 
 namespace scriptoptim::native::cuda {
 
-// A step that one GPU takes alone.
-struct Request {
-  std::optional<double> max_grad_norm;
-  bool skip_nonfinite = false;
-  double grad_scale = 1;
-  at::Tensor scale;  // If defined, it replaces that.
-  // Only then may it be skipped or captured, and the tensors below be defined.
-  bool counts_on_device = false;
-  bool tallied = false;
-  std::vector<at::Tensor> rates;  // For each group.
-  at::Tensor found_inf;
-};
-
-class Runner {
+class Runner final : public Accelerator {
  public:
   Runner(const std::string& folder, Gpu policy, const Proof& proof)
-      : plan(folder, policy, proof), kernel_(proof.kernel), proof_(proof), staged_(proof) {}
+      : Accelerator(proof), plan_(folder, policy, proof), kernel_(proof.kernel), staged_(proof) {}
 
-  // Takes the memory that `update` needs. `batches` is null if the device keeps the counts.
-  void reserve(const Batches* batches) {
-    plan.order(batches != nullptr);
-    if (!kernel_.update) staged_.reserve(plan.tasks, batches);
+  bool capturing() override { return plan_.capturing(); }
+
+  void plan(Gradients grads, std::vector<std::size_t>& safe, std::vector<std::int64_t>& rest,
+            bool counts_on_device, const Rank* measure) override {
+    plan_.make(grads, safe, rest, counts_on_device, measure);
   }
 
-  // Waits for the devices.
-  void add_totals(const Batches& batches, std::vector<double>& totals) {
-    plan.order(true);
-    staged_.reserve(plan.tasks, &batches);
-    staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, batches, nullptr); }, nullptr);
-    staged_.add_totals(plan.tasks, totals);
+  void leave(std::size_t index) override {
+    std::erase_if(plan_.tasks, [index](const Task& task) { return task.index == index; });
+  }
+
+  void add_totals(const Batches& batches, std::vector<double>& totals) override {
+    plan_.order(true);
+    staged_.reserve(plan_.tasks, &batches);
+    staged_.run(plan_.tasks, [&](const Task& task) { return start_of(task, batches, nullptr); }, nullptr);
+    staged_.add_totals(plan_.tasks, totals);
     clear();
   }
 
-  // With `batches`, the host has prepared the coefficients; without, `prepared` has them.
-  void update(const Batches* batches, const Coefficients* prepared = nullptr,
-              const Verdict* verdict = nullptr) {
+  void update(const Batches& batches) override {
+    reserve(&batches);
+    launch(&batches, nullptr, nullptr);
+  }
+
+  bool can_step_alone(std::size_t count, const Request& request) override {
+    const Task& first = plan_.tasks.front();
+    const auto fits = [&](const Task& task) {
+      const Group& group = proof_.store.groups[proof_.store.slots[task.index].group];
+      return task.device == first.device && group.complete;
+    };
+    if (plan_.tasks.size() != count || !std::all_of(plan_.tasks.begin(), plan_.tasks.end(), fits))
+      return false;
+    const c10::Device device = proof_.param(first.index).device();
+    const auto readable = [&](const at::Tensor& number, bool may_be_double) {
+      if (!number.defined()) return true;
+      const bool typed =
+          number.scalar_type() == c10::kFloat || (may_be_double && number.scalar_type() == c10::kDouble);
+      return typed && number.numel() == 1 && number.device() == device &&
+             plain_data(*number.unsafeGetTensorImpl(), false);
+    };
+    if (!readable(request.scale, true) || !readable(request.found_inf, false)) return false;
+    if (request.counts_on_device) {
+      if (kernel_.reach == Reach::kBatch) return false;  // Its batches follow from the counts.
+      const at::Tensor& table = proof_.store.scalars;
+      if (table.device() != device || table.size(1) > kMaxScalars ||
+          count_names(kernel_.options) > kMaxOptions)
+        return false;
+      for (const at::Tensor& rate : request.rates) {
+        if (!readable(rate, true)) return false;
+      }
+    }
+    if (!ledger_.defined() || ledger_.device() != device) {
+      if (Queue(*first.device).capturing()) return false;  // Every replay would zero it.
+      unsettled_ = settle();
+      ledger_ = proof_.param(first.index).new_zeros({sizeof(Ledger) / sizeof(double)}, c10::kDouble);
+      seen_ = {};
+    }
+    return (measuring_ = plan_.measuring()) != nullptr;
+  }
+
+  void step_alone(const Request& request, const Batches& batches) override {
+    const bool measures = request.max_grad_norm || request.skip_nonfinite;
+    Index partials = 0;
+    for (const Task& task : plan_.tasks)
+      partials += measures * divided_up(proof_.items[task.index].count, kNormChunk);
+    // From torch's allocator, which keeps it for this stream's work, or for the graph that is being captured.
+    const Index coefficients = request.counts_on_device && kernel_.update ? proof_.items.size() : 0;
+    const std::int64_t bytes = coefficients * sizeof(Coefficients) + partials * sizeof(double);
+    const at::Tensor scratch = ledger_.new_empty({bytes / 8});
+    auto* ledger = static_cast<Ledger*>(ledger_.mutable_data_ptr());
+    Verdict* verdict = &ledger->verdict;
+    auto* prepared = static_cast<Coefficients*>(scratch.mutable_data_ptr());
+    auto* sums = reinterpret_cast<double*>(prepared + coefficients);
+    reserve(request.counts_on_device ? nullptr : &batches);
+
+    const Queue queue(*plan_.tasks.front().device);
+    if (measures) square(queue, sums, request.skip_nonfinite);
+    const Judge judge{sums,
+                      partials,
+                      request.max_grad_norm.value_or(-1),
+                      request.skip_nonfinite,
+                      request.grad_scale,
+                      address<char>(request.scale),
+                      request.scale.defined() ? format_of(request.scale.scalar_type()) : Format::kAbsent,
+                      address<float>(request.found_inf),
+                      verdict,
+                      request.tallied ? &ledger->tally : nullptr};
+    queue.launch(measuring_->judge, 1, &judge);
+    if (!request.counts_on_device) return launch(&batches, nullptr, verdict);
     if (!kernel_.update) {
-      staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, *batches, verdict); }, verdict);
+      staged_.run(plan_.tasks, [&](const Task& task) { return start_of(task, request, verdict); }, verdict);
       return clear();
     }
-    for_alike(plan.tasks, std::mem_fn(&Task::module), [&](std::span<const Task> tasks) {
+    prepare(queue, request, prepared, verdict);
+    launch(nullptr, prepared, verdict);
+  }
+
+  Tally settle() override {
+    Tally news = std::exchange(unsettled_, {});
+    if (!ledger_.defined()) return news;
+    const Tally before = seen_;
+    seen_ = static_cast<const Ledger*>(ledger_.cpu().const_data_ptr())->tally;
+    news.applied += seen_.applied - before.applied;
+    news.skipped += seen_.skipped - before.skipped;
+    news.last_skipped = seen_.last_skipped;
+    return news;
+  }
+
+  at::Tensor norm() const override {
+    return ledger_.select(0, offsetof(Ledger, verdict.norm) / sizeof(double));
+  }
+
+ private:
+  // What the steps leave on their device. It stays in one place, since a graph holds its address.
+  struct Ledger {
+    Verdict verdict;
+    Tally tally;
+  };
+
+  template <class T>
+  static const T* address(const at::Tensor& tensor) {
+    return tensor.defined() ? static_cast<const T*>(tensor.const_data_ptr()) : nullptr;
+  }
+
+  // Takes the memory that `launch` needs. `batches` is null if the device keeps the counts.
+  void reserve(const Batches* batches) {
+    plan_.order(batches != nullptr);
+    if (!kernel_.update) staged_.reserve(plan_.tasks, batches);
+  }
+
+  // With `batches`, the host has prepared the coefficients; without, `prepared` has them.
+  void launch(const Batches* batches, const Coefficients* prepared, const Verdict* verdict) {
+    if (!kernel_.update) {
+      staged_.run(plan_.tasks, [&](const Task& task) { return start_of(task, *batches, verdict); }, verdict);
+      return clear();
+    }
+    for_alike(plan_.tasks, std::mem_fn(&Task::module), [&](std::span<const Task> tasks) {
       const Queue queue(*tasks.front().device);
       Launcher<Update> launcher(queue, tasks.front().module->update);
       launcher.launch.prepared = prepared;
@@ -82,108 +182,6 @@ class Runner {
     clear();
   }
 
-  // Whether the plan has all of `count` parameters on one device, which can also read the request.
-  bool can_step_alone(std::size_t count, const Request& request) {
-    const Task& first = plan.tasks.front();
-    const auto fits = [&](const Task& task) {
-      const Group& group = proof_.store.groups[proof_.store.slots[task.index].group];
-      return task.device == first.device && group.complete;
-    };
-    if (plan.tasks.size() != count || !std::all_of(plan.tasks.begin(), plan.tasks.end(), fits)) return false;
-    const c10::Device device = proof_.param(first.index).device();
-    const auto readable = [&](const at::Tensor& number, bool may_be_double) {
-      if (!number.defined()) return true;
-      const bool typed =
-          number.scalar_type() == c10::kFloat || (may_be_double && number.scalar_type() == c10::kDouble);
-      return typed && number.numel() == 1 && number.device() == device &&
-             plain_data(*number.unsafeGetTensorImpl(), false);
-    };
-    if (!readable(request.scale, true) || !readable(request.found_inf, false)) return false;
-    if (request.counts_on_device) {
-      if (kernel_.reach == Reach::kBatch) return false;  // Its batches follow from the counts.
-      const at::Tensor& table = proof_.store.scalars;
-      if (table.device() != device || table.size(1) > kMaxScalars ||
-          count_names(kernel_.options) > kMaxOptions)
-        return false;
-      for (const at::Tensor& rate : request.rates) {
-        if (!readable(rate, true)) return false;
-      }
-    }
-    if (!ledger_.defined() || ledger_.device() != device) {
-      if (Queue(*first.device).capturing()) return false;  // Every replay would zero it.
-      unsettled_ = settle();
-      ledger_ = proof_.param(first.index).new_zeros({sizeof(Ledger) / sizeof(double)}, c10::kDouble);
-      seen_ = {};
-    }
-    return (measuring_ = plan.measuring()) != nullptr;
-  }
-
-  void step_alone(const Request& request, const Batches& batches) {
-    const bool measures = request.max_grad_norm || request.skip_nonfinite;
-    Index partials = 0;
-    for (const Task& task : plan.tasks)
-      partials += measures * divided_up(proof_.items[task.index].count, kNormChunk);
-    // From torch's allocator, which keeps it for this stream's work, or for the graph that is being captured.
-    const Index coefficients = request.counts_on_device && kernel_.update ? proof_.items.size() : 0;
-    const std::int64_t bytes = coefficients * sizeof(Coefficients) + partials * sizeof(double);
-    const at::Tensor scratch = ledger_.new_empty({bytes / 8});
-    auto* ledger = static_cast<Ledger*>(ledger_.mutable_data_ptr());
-    Verdict* verdict = &ledger->verdict;
-    auto* prepared = static_cast<Coefficients*>(scratch.mutable_data_ptr());
-    auto* sums = reinterpret_cast<double*>(prepared + coefficients);
-    reserve(request.counts_on_device ? nullptr : &batches);
-
-    const Queue queue(*plan.tasks.front().device);
-    if (measures) square(queue, sums, request.skip_nonfinite);
-    const Judge judge{sums,
-                      partials,
-                      request.max_grad_norm.value_or(-1),
-                      request.skip_nonfinite,
-                      request.grad_scale,
-                      address<char>(request.scale),
-                      request.scale.defined() ? format_of(request.scale.scalar_type()) : Format::kAbsent,
-                      address<float>(request.found_inf),
-                      verdict,
-                      request.tallied ? &ledger->tally : nullptr};
-    queue.launch(measuring_->judge, 1, &judge);
-    if (!request.counts_on_device) return update(&batches, nullptr, verdict);
-    if (!kernel_.update) {
-      staged_.run(plan.tasks, [&](const Task& task) { return start_of(task, request, verdict); }, verdict);
-      return clear();
-    }
-    prepare(queue, request, prepared, verdict);
-    update(nullptr, prepared, verdict);
-  }
-
-  // The steps that the device has judged since the last call, replays of a graph included. Waits for it.
-  Tally settle() {
-    Tally news = std::exchange(unsettled_, {});
-    if (!ledger_.defined()) return news;
-    const Tally before = seen_;
-    seen_ = static_cast<const Ledger*>(ledger_.cpu().const_data_ptr())->tally;
-    news.applied += seen_.applied - before.applied;
-    news.skipped += seen_.skipped - before.skipped;
-    news.last_skipped = seen_.last_skipped;
-    return news;
-  }
-
-  // Of the last `step_alone`, or of its replay.
-  at::Tensor norm() const { return ledger_.select(0, offsetof(Ledger, verdict.norm) / sizeof(double)); }
-
-  Plan plan;
-
- private:
-  // What the steps leave on their device. It stays in one place, since a graph holds its address.
-  struct Ledger {
-    Verdict verdict;
-    Tally tally;
-  };
-
-  template <class T>
-  static const T* address(const at::Tensor& tensor) {
-    return tensor.defined() ? static_cast<const T*>(tensor.const_data_ptr()) : nullptr;
-  }
-
   void update_rows(const Queue& queue, const Task& task, const Coefficients& coefficients) const {
     const Index count = count_reals(*task.values.unsafeGetTensorImpl(), format_of(task.values.scalar_type()));
     const Streams& streams = proof_.items[task.index].streams;
@@ -200,7 +198,7 @@ class Runner {
   }
 
   void clear() {
-    plan.tasks.clear();
+    plan_.tasks.clear();
     staged_.clear();
   }
 
@@ -210,7 +208,7 @@ class Runner {
     launcher.launch.poison = poison;
     // In the parameters' order, so that the sum does not depend on where the modules lie in memory.
     std::vector<std::size_t> indices;
-    for (const Task& task : plan.tasks) indices.push_back(task.index);
+    for (const Task& task : plan_.tasks) indices.push_back(task.index);
     std::sort(indices.begin(), indices.end());
     for (const std::size_t index : indices) {
       const Item& item = proof_.items[index];
@@ -253,14 +251,14 @@ class Runner {
   void prepare(const Queue& queue, const Request& request, Coefficients* prepared,
                const Verdict* verdict) const {
     const auto group = [&](const Task& task) { return proof_.store.slots[task.index].group; };
-    for_alike(plan.tasks, group, [&](std::span<const Task> tasks) {
-      Prepare launch{start_of(tasks.front(), request, verdict), prepared, nullptr, true, 0, {}};
-      launch_prepare(queue, measuring_->prepare, launch, tasks, std::mem_fn(&Task::index));
+    for_alike(plan_.tasks, group, [&](std::span<const Task> tasks) {
+      Prepare arguments{start_of(tasks.front(), request, verdict), prepared, nullptr, true, 0, {}};
+      launch_prepare(queue, measuring_->prepare, arguments, tasks, std::mem_fn(&Task::index));
     });
   }
 
+  Plan plan_;
   const Kernel& kernel_;
-  const Proof& proof_;
   Staged staged_;
   const Module* measuring_ = nullptr;
   at::Tensor ledger_;
