@@ -1,5 +1,7 @@
 """PyTorch's optimizers in TorchScript: a drop-in for `torch.optim` that also runs with no Python."""
 
+from inspect import cleandoc as _cleandoc
+
 from scriptoptim import schedules
 from scriptoptim._artifact import load, save
 from scriptoptim._optim import (
@@ -33,6 +35,7 @@ from scriptoptim._optim import (
 from scriptoptim._optim import BUILT_IN as _BUILT_IN
 from scriptoptim._optim.combined import combine
 from scriptoptim._optim.own.decorator import Rule, rule
+from scriptoptim._optim.settings import HELP as _HELP
 from scriptoptim.scripted.batch import Batch
 from scriptoptim.scripted.rules.newton_schulz import orthogonal
 
@@ -76,3 +79,4 @@ __all__ = [
 # Pickles name a class by its module, so give them the one that will not move.
 for _class in (Optimizer, *_BUILT_IN.values()):
     _class.__module__ = __name__
+    _class.__doc__ = f"{_cleandoc(_class.__doc__ or '')}\n\n{_HELP}"

@@ -16,9 +16,7 @@ try:
 except ModuleNotFoundError as error:
     if error.name != "optuna":
         raise
-    raise ModuleNotFoundError(
-        "scriptoptim.tuning needs Optuna: pip install 'scriptoptim[optuna]'", name="optuna"
-    ) from None
+    raise ModuleNotFoundError("scriptoptim.tuning needs Optuna: pip install optuna", name="optuna") from None
 
 from optuna.distributions import BaseDistribution
 from optuna.trial import BaseTrial

@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from torch.optim import optimizer as torch_optimizer
 
 from scriptoptim._errors import plain_errors
-from scriptoptim._optim import capture, checkpoint, functional, settings, wrappers
+from scriptoptim._optim import capture, checkpoint, compact, functional, settings, wrappers
 from scriptoptim._optim.driver import Driver, Grads
 from scriptoptim._optim.settings import Common, Settings
 from scriptoptim._optim.spec import Spec
@@ -203,6 +203,27 @@ class Optimizer(_Torch):
         """The engine, which shares parameters and state with this optimizer."""
         return self._driver.hand_out()
 
+    def state_value(self, param: Tensor, name: str) -> Any:
+        """A copy of one entry of a parameter's state, as values, whatever `state_dtype` stores it as."""
+        with self._driver.mirrors[0].hub.lock:
+            self._driver.sync()
+            for mirror in self._driver.mirrors:
+                for group in mirror.groups.live:
+                    if any(own is param for own in group["params"]):
+                        return compact.value_of(name, param, group, mirror.states)
+        raise ValueError("state_value got a tensor that is none of this optimizer's parameters")
+
+    def _heading(self) -> list[str]:
+        """What `repr` shows before the groups."""
+        chosen = {"kernel": self.kernel, **self._driver.mirrors[0].settings()}
+        return [f"{name}: {value}" for name, value in chosen.items() if value]
+
+    def __repr__(self) -> str:
+        if not hasattr(self, "_driver"):  # A debugger's, within the constructor.
+            return object.__repr__(self)
+        name, groups = _Torch.__repr__(self).split("\n", 1)
+        return "\n".join([name, *self._heading(), groups])
+
     def eval_params(self) -> list[Tensor]:
         """The weights to evaluate and to deploy: the parameters, or copies of the average that is kept."""
         with self._driver.mirrors[0].hub.lock:
@@ -266,6 +287,8 @@ class Optimizer(_Torch):
                     param.grad = None
 
     def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self._spec.resolve_aliases(param_group)
         mirror = getattr(self, "_mirror", None)
         if mirror is None:
             return _bare(_Torch.add_param_group)(self, param_group)  # type: ignore[no-any-return]

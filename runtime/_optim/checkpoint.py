@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,9 +55,35 @@ def _progress(mirror: Mirror, text: str | None, scalars: list[list[float]]) -> P
     return progress | saved
 
 
+def _preserves_dtypes() -> bool:
+    """Whether this is within `torch.optim.preserve_state_dtype_on_load()`, which torch 2.16 has."""
+    switch = getattr(sys.modules.get("torch.optim._utils"), "_preserve_state_dtype_on_load", None)
+    return switch is not None and bool(switch.get())
+
+
+def _take_formats(mirror: Mirror, group: Group, saved: Group, state: dict[Any, Any]) -> None:
+    """Gives a group with no `state_dtype` of its own the one that keeps the saved state as it is."""
+    if saved.get("state_dtype") is not None:
+        group.update((name, saved[name]) for name in FORMATS if name in saved)
+        return
+    narrowable = mirror.states.translator.keys - {*mirror.template.traits.weights, "master_param"}
+    pairs = [
+        (value.dtype, param.dtype)
+        for key, param in zip(saved["params"], group["params"], strict=True)
+        for name, value in state.get(key, {}).items()
+        if name in narrowable
+        if isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape
+    ]
+    dtypes = {dtype for dtype, _ in pairs}
+    if dtypes in ({torch.float32}, {torch.bfloat16}) and any(dtype != own for dtype, own in pairs):
+        group["state_dtype"] = dtypes.pop()
+        if group.get("stochastic_rounding") is None:
+            group["stochastic_rounding"] = mirror.spec.codec.rounds_at_random
+
+
 def _notes(entry: dict[str, Any], param: Tensor) -> dict[str, Any]:
     """A copy of the keys that are not the rule's, with tensors converted as torch.optim converts them."""
-    dtype = param.dtype if param.is_floating_point() else None
+    dtype = param.dtype if param.is_floating_point() and not _preserves_dtypes() else None
     return {
         key: value if key == "step" else tree_map_only(Tensor, lambda t: t.to(param.device, dtype), value)
         for key, value in copy.deepcopy(entry).items()
@@ -84,6 +111,10 @@ def load(mirror: Mirror, state_dict: StateDict) -> None:
     state_dict = foreign.as_ours(mirror, state_dict)
     saved, listing = state_dict["param_groups"], states.view.listing
     merged = _merged(mirror, saved)
+    if _preserves_dtypes() and not mirror.settings()["master_weights"] and mirror.spec.search is None:
+        for group, theirs in zip(merged, saved, strict=True):
+            if group.get("state_dtype") is None:
+                _take_formats(mirror, group, theirs, state_dict["state"])
     options = [seen.options | groups.encode(group) for seen, group in zip(groups.seen, merged, strict=True)]
 
     translator.learn_keys(options)

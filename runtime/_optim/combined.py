@@ -116,6 +116,13 @@ class Combined(Optimizer):
             return on_each_part
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
+    def _heading(self) -> list[str]:
+        places, lines = itertools.count(), super()._heading()
+        for number, part in enumerate(self.parts):
+            groups = ", ".join(str(next(places)) for _ in part.param_groups)
+            lines.append(f"part {number}: {type(part).__name__}, {part.kernel} kernel, groups {groups}")
+        return lines
+
     def _follow_parts(self) -> None:
         self._groups.follow()
         self._driver.join()

@@ -1,14 +1,15 @@
 """The arguments that every optimizer takes.
 
-To add one, declare it in `Common`. The constructors, the attributes, pickles, `combine`, `describe()` and the
-SDK all read the declarations. Script finds it in `Control.settings`, in `Store.settings` or among a group's
-options.
+To add one, declare it in `Common`, and describe it in `HELP`. The constructors, the attributes, pickles,
+`combine`, `describe()` and the SDK all read the declarations. Script finds it in `Control.settings`, in
+`Store.settings` or among a group's options.
 """
 
 import contextlib
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict
 
 import torch
 
@@ -18,7 +19,8 @@ from scriptoptim.schedules import Schedule
 from scriptoptim.scripted.ranges import Range, bounded, check_range, one_of
 
 
-class Declared(NamedTuple):
+@dataclass(frozen=True, eq=False)  # Hashable, as the tools that read annotations expect.
+class Declared:
     # "engine": it holds for all parts of a combination, and may be assigned between steps. "part": it holds
     # for one optimizer's groups, and is fixed when that is built. "group": it says which numbers a group
     # keeps, or how. A group has it only if asked to.
@@ -56,7 +58,7 @@ def _either(words: list[str]) -> str:
 
 
 _FLAG = {False: 0.0, True: 1.0, None: 0.0}
-_BITS = {None: 0.0, torch.float32: 32.0, torch.bfloat16: 16.0, "8bit": 8.0}
+_BITS = {None: 0.0, torch.float32: 32.0, torch.bfloat16: 16.0, "8bit": 8.0, "float32": 32.0, "bfloat16": 16.0}
 # Trainer and DeepSpeed write 0 for no clipping. Here it would zero every gradient.
 _LIMIT = bounded(above=0)._replace(message="NAME is VALUE, but must be above 0, or None for no clipping")
 
@@ -69,11 +71,26 @@ class Common(TypedDict, total=False):
     in_backward: Annotated[bool, Declared("engine", _FLAG)]
     master_weights: Annotated[bool, Declared("part", _FLAG)]
     state_dtype: Annotated[
-        torch.dtype | Literal["8bit"] | None, Declared("group", _BITS, wanted="8, 16 or 32 bits, or 0")
+        torch.dtype | Literal["8bit", "bfloat16", "float32"] | None,
+        Declared("group", _BITS, wanted="8, 16 or 32 bits, or 0"),
     ]
     stochastic_rounding: Annotated[bool | None, Declared("group", _FLAG)]
     ema_decay: Annotated[float | None, Declared("group", {None: 0.0}, bounded(least=0, most=1))]
 
+
+HELP = """\
+Every optimizer also takes these, by keyword:
+
+- kernel="auto": "native" is a generated kernel, and "portable" stock operators.
+- schedule=None: one of scriptoptim.schedules, which advances within each step.
+- max_grad_norm=None: clips the norm of all gradients together.
+- skip_nonfinite=False: a step with an inf or NaN gradient changes nothing.
+- in_backward=False: steps each parameter within backward, and frees its gradient.
+- master_weights=False: keeps a float32 copy of bf16 and fp16 parameters.
+- state_dtype=None: keeps the state in "float32", "bfloat16" or "8bit".
+- stochastic_rounding=None: whether bf16 and fp16 are rounded at random.
+- ema_decay=None: keeps a moving average of the weights, for eval_params().
+"""
 
 DECLARED: dict[str, Declared] = {
     name: hint.__metadata__[0]

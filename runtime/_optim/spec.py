@@ -55,6 +55,8 @@ class Spec:
     kept: Group = field(default_factory=dict)
     # Arguments that its namesake lacks. Groups have them only when they are on.
     unlisted: tuple[str, ...] = ()
+    # Other packages' names for its switches.
+    aliases: Mapping[str, str] = field(default_factory=dict)
     # The defaults of arguments that an older pickle lacks.
     gained: Group = field(default_factory=dict)
     # Whether the state is made at once, and not by the first step.
@@ -78,8 +80,14 @@ class Spec:
                     raise ValueError(complaint(self.all_ranges[name], label, str(given)))
         return options
 
+    def resolve_aliases(self, group: Group) -> None:
+        for alias, name in self.aliases.items():
+            if alias in group:
+                group[name] = group.pop(alias) or group.get(name, False)
+
     def defaults(self, arguments: Group) -> Group:
         """Checks a constructor's arguments, and adds the options that follow from them."""
+        self.resolve_aliases(arguments := arguments.copy())
         options = self.check_ranges(arguments, arguments)
         defaults = {
             key: value

@@ -8,6 +8,7 @@ from scriptoptim._optim import BUILT_IN, settings
 from scriptoptim._optim.base import Optimizer
 from scriptoptim._optim.engines import Template, template_of
 from scriptoptim._optim.options import HINTS
+from scriptoptim._optim.spec import Spec
 from scriptoptim.scripted import jit
 from scriptoptim.scripted.by_name import Constructor, OptionsMaker, ScheduleMaker, Signature
 
@@ -19,7 +20,7 @@ def options_maker(cls: type[Optimizer]) -> jit.ScriptModule:
     own = {
         k: v.default
         for k, v in inspect.signature(cls).parameters.items()
-        if k not in ("params", "common", *HINTS)
+        if k not in ("params", "common", *HINTS, *spec.aliases)
     }
     named = codec.by_name(own, own)
     constructor = Constructor(
@@ -47,7 +48,7 @@ def options_maker(cls: type[Optimizer]) -> jit.ScriptModule:
     return scripted
 
 
-def built_in_templates() -> dict[str, Template]:
+def built_in_specs() -> dict[str, Spec]:
     """For each rule and each variant, under the name that its maker gives."""
     specs = {}
     for name, cls in BUILT_IN.items():
@@ -55,7 +56,11 @@ def built_in_templates() -> dict[str, Template]:
         specs.update((f"{name}.{option}", own) for option, own in spec.of_variants.items())
     averaging = {name: spec for name, spec in specs.items() if not hasattr(spec.rule, "_moved_weights")}
     specs.update((f"{name}.ema_decay", spec.with_average) for name, spec in averaging.items())
-    return {name: template_of(spec) for name, spec in specs.items()}
+    return specs
+
+
+def built_in_templates() -> dict[str, Template]:
+    return {name: template_of(spec) for name, spec in built_in_specs().items()}
 
 
 def _signature(kind: type[schedules.Schedule]) -> Signature:

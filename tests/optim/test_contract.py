@@ -36,7 +36,7 @@ EXTRA = {
     "Adagrad": {"warmup_lr_multiplier", "warmup_num_iters", "coalesce_grad", "capturable"},
     "SGD": {"capturable"},
     "Adafactor": {"capturable"},
-    "AdamW": {"cautious", "cautious_weight_decay"},
+    "AdamW": {"cautious", "caution", "cautious_weight_decay"},
     "Muon": {"stacked", "cautious_weight_decay"},
     "NorMuon": {"cautious_weight_decay"},
     "Lion": {"cautious_weight_decay"},

@@ -37,6 +37,7 @@ def test_options_have_pythons_defaults_and_ranges(name):
         "data_format",
         "ns_coeffs",
         *HINTS,
+        *cls._spec.aliases,
     )
     keys = [*(key for key in parameters if key not in words), "max_grad_norm", "master_weights", "ema_decay"]
     for trial in range(40):

@@ -8,7 +8,6 @@ import itertools
 import json
 import os
 import sys
-from unittest import mock
 
 import pytest
 import standin
@@ -229,6 +228,13 @@ def plain_loop(name, params, **options):
     return opt
 
 
+class _NoCastToBFloat16(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        is_cast = function in (torch.Tensor.bfloat16, torch.Tensor.to) and result.dtype == torch.bfloat16
+        return args[0].clone() if is_cast else result
+
+
 def _multiply_as_we_do(muon):
     """torch's own step, less its cast to bf16 where ours has none. test_muon.py compares it with the cast."""
     step = muon.step
@@ -236,7 +242,7 @@ def _multiply_as_we_do(muon):
     def in_float32(*arguments):
         if product_dtype(muon.param_groups[0]["params"][0]) == torch.bfloat16:
             return step(*arguments)
-        with mock.patch.object(torch.Tensor, "bfloat16", lambda x: x.clone()):
+        with _NoCastToBFloat16():
             return step(*arguments)
 
     muon.step = in_float32

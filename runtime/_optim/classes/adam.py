@@ -53,7 +53,7 @@ class Adam(Optimizer, torch.optim.Adam):
 
 
 class AdamW(Adam, torch.optim.AdamW):
-    """`torch.optim.AdamW`, scripted. `cautious=True` is that of Liang et al., 2024, as timm has it."""
+    """`torch.optim.AdamW`, scripted. `cautious=True`, or timm's `caution`, is that of Liang et al., 2024."""
 
     _spec = Spec(
         "AdamW",
@@ -65,6 +65,7 @@ class AdamW(Adam, torch.optim.AdamW):
         ),
         fixed={"decoupled_weight_decay": True},
         unlisted=("cautious", "cautious_weight_decay"),
+        aliases={"caution": "cautious"},
     )
 
     def __init__(
@@ -82,6 +83,7 @@ class AdamW(Adam, torch.optim.AdamW):
         differentiable: bool = False,
         fused: bool | None = None,
         cautious: bool = False,
+        caution: bool = False,
         cautious_weight_decay: bool = False,
         **common: "Unpack[Common]",
     ) -> None:

@@ -11,6 +11,7 @@ from scriptoptim._optim.engines import traits_of
 from scriptoptim._optim.options import HINTS, Codec
 from scriptoptim._optim.own.members import hidden_by_accident, ignored_overrides, scriptable
 from scriptoptim._optim.own.trial import try_rule
+from scriptoptim._optim.settings import HELP
 from scriptoptim._optim.spec import Spec
 from scriptoptim._optim.values import Group
 from scriptoptim.scripted.ranges import Range, bounded
@@ -48,6 +49,8 @@ class Rule(Optimizer):
         common = {name: kwargs.pop(name) for name in Common.__annotations__ if name in kwargs}
         options = self._signature.bind(*args, **kwargs).arguments
         Optimizer.__init__(self, params, self._default_options | options, **common)
+
+    __init__.__doc__ = HELP
 
     def add_param_group(self, param_group: Group) -> None:
         # Here and not at each step, since a scheduler may pass through any value, such as a rate of 0.

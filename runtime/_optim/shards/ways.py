@@ -86,6 +86,15 @@ def _way(spec: Spec, rank: int, sharded: Axes, has_single: bool, doubles: bool) 
     return Way(rounds, dims, {key: program.state[key].load.axes for key in shapes})
 
 
+def usual_rounds(spec: Spec) -> list[str]:
+    """The rules of the rounds for tensors of up to four dimensions that are cut as FSDP2 cuts them."""
+    traits = template_of(spec).traits
+    if is_elementwise(traits) or traits.reach == "batch" or spec.search is not None:
+        return []
+    ways = (_way(spec, rank, frozenset({0}), False, False) for rank in range(1, 5))
+    return list(dict.fromkeys(source for way in ways if way.rounds for source in way.rounds.sources))
+
+
 def way_of(spec: Spec, param: Tensor) -> Way:
     if not isinstance(param, DTensor) or is_elementwise(template_of(spec).traits):
         return _ALONE
