@@ -1,4 +1,4 @@
-"""Runs the Python blocks of the README and of every page in docs/."""
+"""Runs the Python blocks of the README and of every page in docs/. tools/frameworks runs the recipes."""
 
 import contextlib
 import os
@@ -13,8 +13,10 @@ from reference import LONG
 
 TORCHS_OWN_WARNING = "You are using a Backend"  # From init_rpc.
 ROOT = Path(__file__).parents[2]
+WITH_COMMANDS = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 BLOCK = re.compile(
-    r"^(?P<skip> *<!-- not run -->\n)?(?P<indent> *)```python\n(?P<code>.*?)^ *```$", re.M | re.S
+    r"^(?P<skip> *<!-- (not run|recipe: \w+) -->\n)?(?P<indent> *)```python\n(?P<code>.*?)^ *```$",
+    re.M | re.S,
 )
 
 
@@ -50,7 +52,7 @@ def test_page(page, tmp_path):
     script = tmp_path / f"{page.stem}_page.py"
     script.write_text(program(page.read_text()) + "\n")
     command = [sys.executable, "-W", "error", "-W", f"ignore:{TORCHS_OWN_WARNING}", script]
-    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True) as child:
+    with subprocess.Popen(command, cwd=tmp_path, env=WITH_COMMANDS, start_new_session=True) as child:
         try:
             assert child.wait(550) == 0
         finally:
@@ -62,9 +64,8 @@ def test_page(page, tmp_path):
 @pytest.mark.timeout(1800)
 def test_fine_tuning(tmp_path):
     """Writes each Python block to the file that its first line names, and runs the shell's blocks."""
-    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for language, code in re.findall(r"^```(python|sh)\n(.*?)^```$", FINE_TUNING.read_text(), re.M | re.S):
         if language == "python":
             (tmp_path / code.splitlines()[0].removeprefix("# ")).write_text(code)
         else:
-            subprocess.run(["bash", "-e", "-c", code], cwd=tmp_path, env=env, check=True)
+            subprocess.run(["bash", "-e", "-c", code], cwd=tmp_path, env=WITH_COMMANDS, check=True)
