@@ -38,7 +38,7 @@ def _fill(package: Path, specs: dict[str, Spec]) -> None:
     copies = {folder / path.name: path for path in files}
     copies |= {folder / "kernels" / path.name: path for path in build_for_any_cpu(dict(_sources(specs)))}
     shipping.copy_stripped(copies)
-    licences.write_licences(folder / "licences", [])
+    licences.write_licences(folder / "licences", {})
 
 
 def _stage(folder: Path) -> None:

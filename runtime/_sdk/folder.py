@@ -53,7 +53,7 @@ def write_sdk(folder: Path, others: Mapping[str, Source], gpu: bool) -> Path:
     }
     copies |= {lib / path.name: path for path in ours}
     with shipping.filling(folder):
-        licences.write_licences(folder / "licences", [path.name for path in copies])
+        licences.write_licences(folder / "licences", {to.name: path for to, path in copies.items()})
         copies |= {lib / "kernels" / kernel.name: kernel for kernel in kernels}
         shipping.copy_stripped(copies)
         shutil.copytree(places.TORCH / "include", libtorch / "include")

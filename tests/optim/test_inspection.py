@@ -67,7 +67,7 @@ def test_a_dtype_s_name_is_that_dtype(name, tmp_path):
     assert_same(named.state_dict()["state"], typed.state_dict()["state"])
     assert named.state[params_of(named)[0]]["exp_avg"].dtype == getattr(torch, name)
     so.save(named, tmp_path / "opt.pt")
-    assert so.load(tmp_path / "opt.pt").get_option("state_dtype", 0) == getattr(torch, name).itemsize * 8
+    assert so.load(tmp_path / "opt.pt").get_option(0, "state_dtype") == getattr(torch, name).itemsize * 8
     with pytest.raises(ValueError, match=r"state_dtype is 'float16', but must be .*'bfloat16'"):
         so.Adam(weights(), state_dtype="float16")
 

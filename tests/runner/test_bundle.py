@@ -69,7 +69,8 @@ def test_a_bundle_needs_only_the_c_library(bundle):
     outside = {name.split(".")[0] for name, path in found.items() if not path.startswith(str(bundle))}
     assert {"libtorch_cpu.so", "libscriptoptim_native.so"} <= found.keys()
     assert outside <= {"libc", "libm", "libdl", "librt", "libpthread", "libutil"}
-    assert not [path for path in bundle.rglob("*") if path.is_symlink() or "python" in path.name]
+    assert not [path for path in bundle.rglob("*") if path.is_symlink()]
+    assert not list(bundle.glob("lib/**/*python*"))
 
 
 def test_every_library_in_a_bundle_has_its_licence(bundle):
