@@ -66,9 +66,11 @@ def _take_formats(mirror: Mirror, group: Group, saved: Group, state: dict[Any, A
     if saved.get("state_dtype") is not None:
         group.update((name, saved[name]) for name in FORMATS if name in saved)
         return
-    narrowable = mirror.states.translator.keys - {*mirror.template.traits.weights, "master_param"}
+    translator, options = mirror.states.translator, mirror.groups.encode(group)
+    narrowable = translator.keys - {*translator.traits.weights, "master_param"}
+    usual = {dtype: translator.dtypes_for(dtype, options) for dtype in {p.dtype for p in group["params"]}}
     pairs = [
-        (value.dtype, param.dtype)
+        (value.dtype, usual[param.dtype].get(name, param.dtype))
         for key, param in zip(saved["params"], group["params"], strict=True)
         for name, value in state.get(key, {}).items()
         if name in narrowable

@@ -217,8 +217,14 @@ def _restorer(part: Optimizer) -> Callable[[], None]:
         mirror.editor.get_progress(),
     )  # A state dict may leave these out.
 
+    formats = [{key: group[key] for key in settings.FORMATS if key in group} for group in part.param_groups]
+
     def restore() -> None:
         if mirror.states.view.table is not table:
+            for group, own in zip(part.param_groups, formats, strict=True):  # A load may have taken others.
+                for key in settings.FORMATS:
+                    group.pop(key, None)
+                group.update(own)
             part.load_state_dict(state_dict)
         mirror.editor.resume(progress, table)
         mirror.pull()

@@ -151,3 +151,27 @@ def test_under_the_switch_only_an_own_state_dtype_converts(own):
         assert_same(stepped(second).state_dict()["state"], stepped(first).state_dict()["state"])
     else:
         assert second.state[params_of(second)[0]]["exp_avg"].dtype == BF16
+
+
+@needs_the_switch
+@pytest.mark.parametrize("name", ["ScheduleFreeAdamW", "Prodigy", "LAMB", "AdamW"])
+def test_under_the_switch_an_optimizer_s_own_state_loads_unchanged(name):
+    first, second = (BUILT_IN[name](weights(torch.float16), kernel="portable") for _ in range(2))
+    getattr(first, "train", lambda: None)()
+    with torch.optim.preserve_state_dtype_on_load():
+        second.load_state_dict(stepped(first).state_dict())
+    assert "state_dtype" not in second.param_groups[0]
+    assert_same(second.state_dict()["state"], first.state_dict()["state"])
+
+
+@needs_the_switch
+@pytest.mark.parametrize("steps", [0, 2])
+def test_under_the_switch_a_refused_load_leaves_a_combination_s_formats(steps):
+    def pair(length, **options):
+        return so.combine([so.AdamW(weights(BF16), **options), so.AdamW([torch.ones(length)], **options)])
+
+    opt, twin = stepped(pair(3), steps), stepped(pair(3), steps)
+    with torch.optim.preserve_state_dtype_on_load(), pytest.raises(ValueError, match="has shape"):
+        opt.load_state_dict(stepped(pair(4, state_dtype="8bit")).state_dict())
+    assert opt.state_dict()["param_groups"] == twin.state_dict()["param_groups"]
+    assert_same(stepped(opt).state_dict()["state"], stepped(twin).state_dict()["state"])

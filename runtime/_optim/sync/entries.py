@@ -71,6 +71,13 @@ class Translator:
                         self.keys.update(key for name in names for key in coded.keys_for(name))
                 self._tried.add(kind)
 
+    def dtypes_for(self, dtype: torch.dtype, options: Options) -> dict[str, torch.dtype]:
+        """Those that `init` gives the entries of such a parameter, if it takes a small one."""
+        with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+            state = self.rule.init(torch.ones(1, 1, dtype=dtype, device="cpu"), options)
+            return {name: value.dtype for name, value in state.items()}
+        return {}
+
     def concerns_engine(self, entry: dict[str, Any], before: dict[str, Any]) -> bool:
         return any(entry.get(key) is not before.get(key) for key in (*self.traits.scalar_names, *self.keys))
 
