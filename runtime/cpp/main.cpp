@@ -82,7 +82,8 @@ int run(const std::vector<std::string>& args) {
   if (args[0] == "serve") return server::serve(rest);
   if (args[0] == "status") return server::status(rest);
   throw InputError("unknown command '" + args[0] +
-                   "'; the commands are train, eval, predict, export, serve and status");
+                   "'; the commands are train, eval, predict, export, serve and status. `scriptoptim` has "
+                   "build and inspect");
 }
 
 }  // namespace
@@ -93,7 +94,9 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
-    return scriptoptim::run({argv + 1, argv + argc});
+    const int status = scriptoptim::run({argv + 1, argv + argc});
+    if (status == 0) scriptoptim::check_stdout();
+    return status;
   } catch (const scriptoptim::InputError& error) {
     scriptoptim::note(error.what());
     return 2;

@@ -170,3 +170,9 @@ def test_a_last_column_that_can_be_either_is_refused(runner, heads, out, tmp_pat
     )
     assert result.returncode == 2 and "column 1 would do both as an optional argument and" in result.stderr
     assert not out.exists()
+
+
+def test_a_result_that_cannot_be_printed_is_a_failure(runner, tmp_path):
+    job, data = save_job(tmp_path / "job.pt", classifier()), save_data(tmp_path / "data.pt", examples())
+    result = run(["/bin/sh", "-c", 'exec "$@" >/dev/full', "sh", runner, "eval", job, "--data", data])
+    assert result.returncode == 1 and "cannot write to stdout: No space left" in result.stderr

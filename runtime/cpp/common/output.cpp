@@ -1,12 +1,16 @@
 #include "common/output.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <charconv>
 #include <cmath>
 #include <cstdio>
+#include <system_error>
 
 namespace scriptoptim {
 namespace {
+
+int stdout_error = 0;
 
 std::string json_string(std::string_view text) {
   std::string json = "\"";
@@ -41,8 +45,12 @@ JsonLine& JsonLine::add_json(std::string_view key, std::string_view json) {
 }
 
 void JsonLine::print() const {
-  std::fputs((str() + "\n").c_str(), stdout);
-  std::fflush(stdout);
+  const bool failed = std::fputs((str() + "\n").c_str(), stdout) < 0 || std::fflush(stdout) != 0;
+  if (failed && errno != EPIPE) stdout_error = errno;
+}
+
+void check_stdout() {
+  if (stdout_error) throw std::system_error(stdout_error, std::generic_category(), "cannot write to stdout");
 }
 
 std::string joined(const std::vector<std::string>& names) {

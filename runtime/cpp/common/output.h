@@ -29,6 +29,9 @@ class JsonLine {
   std::string members_;
 };
 
+// Throws if a line has been lost, unless that was because its reader had left.
+void check_stdout();
+
 // For messages: "a, b, c".
 std::string joined(const std::vector<std::string>& names);
 
