@@ -333,7 +333,9 @@ def test_each_group_has_its_own_formats_and_complex_state_stays_wide(kernel):
 
 @pytest.mark.parametrize("value", [FP16, torch.int8, "int8", 8, ["8bit"]])
 def test_other_formats_are_refused(value):
-    words = r"state_dtype is .*, but must be None, torch.float32, torch.bfloat16 or '8bit'"
+    words = (
+        r"state_dtype is .*, but must be None, torch.float32, torch.bfloat16, '8bit', 'float32' or 'bfloat16'"
+    )
     with pytest.raises(ValueError, match=words):
         so.Adam([torch.ones(1)], state_dtype=value, kernel="portable")
     opt = so.Adam([param := torch.ones(1)], kernel="portable")

@@ -91,8 +91,11 @@ def on_devices(name, *values, label="", main=True):
 )
 def test_options(name, kernel, options, device):
     twins = Twins(name, make_params(name, SMALL, device), kernel, **options)
+    # A late parameter's first step of SOAP is in its own gradient's eigenvectors, where all but the diagonal
+    # is rounding noise. With a tiny eps, the last bit of that gradient then decides the reference's own step.
+    may_start_late = name != "SOAP" or "eps" in options
     for step in range(STEPS):
-        grads = with_gaps(twins.gradients(), step)
+        grads = with_gaps(twins.gradients(), step) if may_start_late or step > 1 else twins.gradients()
         before = [None if grad is None else grad.clone() for grad in grads]
         twins.step(grads)
         assert_same(grads, before)

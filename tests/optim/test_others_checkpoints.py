@@ -32,7 +32,7 @@ BETAS = {"lr": 0.01, "betas": (0.7, 0.8)}
 # Our class, theirs, and options that only the checkpoint tells ours of.
 WRITERS = [
     ("Lion", "optimi.Lion", {**BETAS, "weight_decay": 1e-5, "decouple_lr": True}),
-    ("StableAdamW", "optimi.StableAdamW", BETAS),
+    ("StableAdamW", "optimi.StableAdamW", {**BETAS, "triton": False}),
     ("LAMB", "timm.optim.lamb.Lamb", {**BETAS, "max_grad_norm": None}),
     (
         "LAMB",
