@@ -49,6 +49,8 @@ def filling(folder: Path) -> Iterator[None]:
 def _tool(*command: str | Path) -> str:
     try:
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    except FileNotFoundError:
+        raise BuildError(f"cannot find {command[0]}: install binutils, and the C library's ldd") from None
     except (OSError, subprocess.CalledProcessError) as error:
         cause = getattr(error, "stderr", "") or error
         raise BuildError(f"cannot run {command[0]} on {command[-1]}: {cause}".strip()) from None

@@ -3,15 +3,15 @@
 This is installed as a package of its own, `_scriptoptim_run`, since importing scriptoptim imports torch.
 """
 
+import glob
 import importlib.util
 import os
-import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
 
 
-def _build() -> Path:
+def _build(spare: Path) -> Path:
     import logging
 
     from scriptoptim._native.errors import BuildError
@@ -22,6 +22,8 @@ def _build() -> Path:
     try:
         return build_runner()
     except BuildError as error:
+        if spare.exists():
+            return spare
         sys.exit(f"scriptoptim-run: cannot build the runner: {error}")
     except KeyboardInterrupt:
         sys.exit(130)
@@ -34,14 +36,12 @@ def main() -> NoReturn:
     sys.modules["scriptoptim"] = importlib.util.module_from_spec(spec)
     from scriptoptim._native import places
 
-    # The cache's comes first: beside it are the kernels of users' own rules too.
     runner, shipped = places.runner_dir() / places.RUNNER, places.shipped_dir() / places.RUNNER
-    if not os.path.exists(runner) and shipped.exists():
-        runner = shipped
+    if not os.path.exists(runner):
+        # A wheel's runner sees only the wheel's kernels. Its copy in the cache sees users' own too.
+        serves = shipped.exists() and not glob.glob("kernels/*.so", root_dir=places.cache_dir())
+        runner = shipped if serves else _build(spare=shipped)
+    if runner == shipped:
         folders = [str(places.TORCH / "lib"), os.environ.get("LD_LIBRARY_PATH")]
         os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, folders))
-    elif not os.path.exists(runner):
-        runner = _build()
-    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(runner, [str(runner), *sys.argv[1:]])

@@ -233,16 +233,17 @@ def test_the_compiled_wheel_compiles_and_writes_nothing(bare, tmp_path):
 
 def test_the_compiled_wheel_s_runner_gets_other_kernels_from_the_cache(bare, tmp_path):
     tools, place = bare
-    job = save_job(tmp_path / "job.pt", classifier(), rule=so.SGD)
     flags = ["--data", save_data(tmp_path / "data.pt", examples()), "--out", "out.pt", "--kernel", "native"]
     adam = save_job(tmp_path / "adam.pt", classifier())
+    sgd = save_job(tmp_path / "sgd.pt", classifier(), rule=so.SGD)
+    compiling = "import scriptoptim as so; so.load('sgd.pt', kernel='native')"
+    call(tools / "python", "-c", compiling, **place | {"PATH": os.environ["PATH"]})
+    for job in (sgd, adam):
+        call(tools / "scriptoptim-run", "train", job, *flags, **place)
+
     runner = Path(call(tools / "scriptoptim", "build", adam, **place).stdout.strip())
     assert train(runner, adam, tmp_path / "data.pt", tmp_path / "out.pt")[-1]["kernel"] == "native"
     assert (runner.parent / "libscriptoptim.so").exists()
-
-    call(tools / "scriptoptim", "build", job, **place | {"PATH": os.environ["PATH"]})
-    for each in (job, adam):
-        call(tools / "scriptoptim-run", "train", each, *flags, **place)
 
 
 def test_the_compiled_wheel_loads_nothing_on_another_torch(bare):
