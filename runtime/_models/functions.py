@@ -5,13 +5,14 @@ autograd can find from a trace of that backward. The job adds that function, tak
 """
 
 import contextlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.autograd.function import Function, _is_setup_context_defined, _SingleLevelFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from scriptoptim._models.recording import CHECKPOINTING, script_once, untraced, users_line
@@ -68,7 +69,8 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
     context = _Context(tuple(needed))
     with torch.no_grad():
         if _is_setup_context_defined(cls.setup_context):
-            cls.setup_context(context, args, result := cls.forward(*args, **kwargs))
+            (bound := inspect.signature(cls.forward).bind(*args, **kwargs)).apply_defaults()
+            cls.setup_context(context, bound.args, result := cls.forward(*args, **kwargs))
         else:
             result = cls.forward(context, *args, **kwargs)
     if not any(needed):
@@ -99,16 +101,27 @@ def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextlib.contextmanager
 def tracing_functions() -> Iterator[None]:
-    """`Function.apply` ends in its base's, also where user code has bound it to a name long before."""
-    thread = threading.get_ident()
+    """Where `Function.apply` is Python it ends in its base's, also if user code has bound it to a name.
+
+    In torch 2.16 it is C++, and such a name escapes: `check_none_escaped` finds it.
+    """
+    thread, own = threading.get_ident(), vars(torch._C._FunctionBase)["apply"]
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            return _apply(cls, *args, **kwargs)
-        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+        return (_apply if threading.get_ident() == thread else own)(cls, *args, **kwargs)
 
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    owner: Any = Function if vars(Function)["apply"] is own else _SingleLevelFunction
+    owner.apply = classmethod(apply)
     try:
         yield
     finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        setattr(owner, "apply", own) if owner is Function else delattr(owner, "apply")
+
+
+def check_none_escaped(graph: Any) -> None:
+    for node in graph.findAllNodes("prim::PythonOp"):
+        name = getattr(node.pyobj(), "__self__", Function).__name__
+        raise ValueError(
+            f"on torch {torch.__version__} a job cannot keep {name}.apply under another name: "
+            f"write {name}.apply(...) where it is called"
+        )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from scriptoptim._models.example import Example, Output, as_eager, named_tensors, own_loss, scriptable
-from scriptoptim._models.functions import tracing_functions
+from scriptoptim._models.functions import check_none_escaped, tracing_functions
 from scriptoptim._models.modes import Before
 from scriptoptim._models.recording import Recording, tracing_lengths, users_line
 from scriptoptim.scripted import jit
@@ -102,9 +102,10 @@ def _add_trace(
         warnings.simplefilter("ignore", jit.TracerWarning)  # What they warn of has become a check.
         try:
             jit.add_trace(holder, name, recorded, inputs)
-        except RuntimeError as error:  # The eager model has just run.
+        except (RuntimeError, IndexError) as error:  # The eager model has just run.
             cause = str(error).strip().splitlines()[0]
             raise ValueError(f"torch cannot trace the model ({users_line(error)}): {cause}") from error
+    check_none_escaped(holder._c._get_method(name).inlined_graph)
 
 
 def _labels(model: nn.Module, example: Example, before: Before) -> list[str]:

@@ -222,6 +222,18 @@ def test_a_branch_that_was_frozen_fails_with_its_line(save):
         job.train_step([-x.abs(), y])
 
 
+def test_a_function_under_another_name_is_kept_or_refused_with_the_remedy(save):
+    reverse, (x, y) = Reversed.apply, batch()
+    model = Net(lambda net, x: net.head(reverse(net.body(x), 0.5)))
+    if not isinstance(vars(torch.autograd.Function)["apply"], classmethod):
+        with pytest.raises(ValueError, match=r"write Reversed.apply\(...\) where it is called"):
+            save(model, [x, y])
+        return
+    _, grads = save(model, [x, y]).gradients([x, y])
+    nn.functional.mse_loss(model(x), y).backward()
+    torch.testing.assert_close(grads, [param.grad for param in model.parameters()])
+
+
 def counting(net, x):
     net.calls += 1
     return net.head(x) * net.calls
