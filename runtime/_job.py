@@ -52,9 +52,9 @@ def _joined(engine: Any, given: nn.Module, model: Any, criterion: Any, has_loss:
 
 
 def _as_it_scripts(engine: Any, given: nn.Module, loss: Any) -> jit.ScriptModule:
+    frozen.check_trace(given, engine.params())
     model = script_model(given)
     frozen.check_can_run(model)
-    frozen.check_trace(given, engine.params())
     return _joined(engine, given, model, script_loss(loss, model), loss is not None)
 
 

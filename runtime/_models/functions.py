@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import Function, _is_setup_context_defined, _SingleLevelFunction
-from torch.utils.checkpoint import CheckpointFunction
+from torch.utils import checkpoint
 
 from scriptoptim._models.recording import CHECKPOINTING, script_once, untraced, users_line
 from scriptoptim.scripted import traced
@@ -63,7 +63,7 @@ def _is_linear(backward: Callable[..., tuple[Any, ...]], like: list[Tensor | Non
 
 
 def _apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-    if issubclass(cls, CheckpointFunction):
+    if any(base.__module__ == checkpoint.__name__ for base in cls.__mro__):
         raise ValueError(f"{CHECKPOINTING} ({users_line()})")
     needed = [torch.is_grad_enabled() and isinstance(arg, Tensor) and arg.requires_grad for arg in args]
     context = _Context(tuple(needed))

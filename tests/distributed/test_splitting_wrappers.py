@@ -97,7 +97,7 @@ def _step_each_group(opt, pieces):
         group["params"] = []
 
 
-# What ZeRO-3 does, from a module of its name. tools/examples/check_deepspeed.py runs the real one.
+# What ZeRO-3 does, from a module of its name. tools/frameworks runs the real one.
 as_deepspeed_steps = types.FunctionType(
     _step_each_group.__code__, {"__name__": "deepspeed.runtime.zero.stage3", "torch": torch}
 )

@@ -25,7 +25,9 @@ ON_TENSORS = [
     *(f"a ** {power}" for power in (1, 2, 3, 0.5, -0.5, -1, 1.5)),
     *("~(b > 0.0)", "torch.where(b > a, b, x)", "b.masked_fill(b < 0.0, y)", "x - b", "b.atan2(a)"),
     *("b.clamp(y, x)", "b.clamp(-a, a)", "b.clamp(max=x)", "torch.max(a, b)", "torch.min(a, b)"),
-    *("torch.full_like(a, x).fill_(y)", "b.clamp(max=x * math.nan)", "b.clamp_min(math.nan)"),
+    *("torch.full_like(a, x).fill_(y)", "b.clamp_min(math.nan)"),
+    # torch 2.11's own clamp passes over a bound of NaN, unless it has two bounds.
+    "b.clamp(max=x * math.nan)" if torch.ones(()).clamp(max=math.nan).isnan() else "b.clamp(y, x * math.nan)",
     *("b.nan_to_num()", "b.nan_to_num(x, 2.0, y)"),
 ]
 

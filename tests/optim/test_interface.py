@@ -194,9 +194,18 @@ def test_equal_tensors_get_unrelated_random_bits(make):
 
 
 @pytest.mark.parametrize("kernel", ["portable"])
-def test_torch_compile_traces_nothing_of_ours(make):
-    from torch._dynamo.utils import counters
+def test_torch_compile_traces_nothing_of_ours(make, monkeypatch):
+    from torch._dynamo.convert_frame import ConvertFrame
 
+    offered, convert = set(), ConvertFrame.__call__
+
+    def noting(self, frame, *args, **kwargs):
+        if frame.f_globals.get("__name__", "").startswith("scriptoptim"):
+            offered.add(frame.f_code.co_name)
+        return convert(self, frame, *args, **kwargs)
+
+    monkeypatch.setattr(ConvertFrame, "__call__", noting)
+    torch._dynamo.reset()
     opt, weights = make(params := [param.requires_grad_() for param in tensors()]), tensors()
 
     @torch.compile(backend="eager")
@@ -205,10 +214,9 @@ def test_torch_compile_traces_nothing_of_ours(make):
         sum(param.square().sum() for param in params).backward()
         opt.step()
 
-    counters.clear()
     for _ in range(3):
         iteration()
-    assert counters["frames"]["total"] <= 8
+    assert offered == {"zero_grad", "step"}  # The entry points, which leave at once.
     assert described(opt.module)["steps"] == 3
     assert not torch.equal(params[0], weights[0])
 
