@@ -10,8 +10,9 @@ from scriptoptim._native import places
 
 # torch's wheel has libgomp and none of its terms, and a system keeps libstdc++'s wherever it likes.
 _OF_GCC = ("libgomp", "libstdc++", "libgcc_s", "libgfortran")
-# In a package's metadata, or at the top of a checkout.
-_LICENCE = re.compile(r"(?:[^/]+-info/(?:licenses/)?|(?=[^/]+$))(.*(?:licen[cs]e|notice|copying).*)", re.I)
+# In a package's metadata, or at the top of a checkout or of one of NVIDIA's folders.
+_PLACES = r"[^/]+-info/(?:licenses/)?|(?:nvidia/\w+/)?(?=[^/]+$)"
+_LICENCE = re.compile(rf"(?:{_PLACES})(.*(?:licen[cs]e|notice|copying).*)", re.IGNORECASE)
 _UNKNOWN = "its licence was not found. Add it before you pass this folder on"
 
 
