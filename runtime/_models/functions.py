@@ -115,7 +115,10 @@ def tracing_functions() -> Iterator[None]:
     try:
         yield
     finally:
-        setattr(owner, "apply", own) if owner is Function else delattr(owner, "apply")
+        if owner is Function:
+            owner.apply = own  # type: ignore[method-assign]
+        else:
+            del owner.apply
 
 
 def check_none_escaped(graph: Any) -> None:

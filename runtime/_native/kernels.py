@@ -12,12 +12,12 @@ import torch
 
 from scriptoptim._facts import Source
 from scriptoptim._native import places
-from scriptoptim._native.cache import build_cuda_library, build_kernel, build_library, library
+from scriptoptim._native.cache import build_cuda_library, build_kernel, library
 from scriptoptim._native.errors import BuildError, NoKernel
 from scriptoptim._native.forms import forms_of
 from scriptoptim._native.render import render
 
-__all__ = ["attach", "attach_mutex", "build_kernel", "build_library", "requested"]
+__all__ = ["attach", "attach_mutex", "build_kernel", "requested"]
 
 _log = logging.getLogger("scriptoptim")
 

@@ -68,13 +68,13 @@ def _take_formats(mirror: Mirror, group: Group, saved: Group, state: dict[Any, A
         return
     translator, options = mirror.states.translator, mirror.groups.encode(group)
     narrowable = translator.keys - {*translator.traits.weights, "master_param"}
-    usual = {dtype: translator.dtypes_for(dtype, options) for dtype in {p.dtype for p in group["params"]}}
+    of_params = {param.dtype for param in group["params"]}
+    usual = {dtype: translator.initial_dtypes((1, 1), dtype, options) for dtype in of_params}
     pairs = [
         (value.dtype, usual[param.dtype].get(name, param.dtype))
         for key, param in zip(saved["params"], group["params"], strict=True)
         for name, value in state.get(key, {}).items()
-        if name in narrowable
-        if isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape
+        if name in narrowable and compact.is_float_per_element(value, param)
     ]
     dtypes = {dtype for dtype, _ in pairs}
     if dtypes in ({torch.float32}, {torch.bfloat16}) and any(dtype != own for dtype, own in pairs):

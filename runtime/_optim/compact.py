@@ -22,6 +22,11 @@ def _listed(state_dict: dict[str, Any], groups: list[Group]) -> Iterator[tuple[A
             yield key, param, group
 
 
+def is_float_per_element(value: Any, param: Tensor) -> bool:
+    """Only such state follows `state_dtype`."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape
+
+
 def _widened(param: Tensor, values: Tensor, scales: Tensor | None = None, *, dtype: torch.dtype) -> Tensor:
     return expanded(stream_of("", values, scales, False), param.detach(), dtype)
 
@@ -47,7 +52,7 @@ def _expand_entry(entry: dict[str, Any], param: Tensor, states: States, narrowed
             entry.pop(key, None)
         entry[name] = widen(param, tensors[name], tensors[scale_key(name)])
     for name, value in tensors.items() if narrowed else ():
-        if value.is_floating_point() and value.shape == param.shape and value.itemsize < dtype.itemsize:
+        if is_float_per_element(value, param) and value.itemsize < dtype.itemsize:
             entry[name] = widen(param, value)
     return entry
 
@@ -68,9 +73,8 @@ def _as_if_coded(entry: dict[str, Any], param: Tensor, states: States) -> None:
     """Under "8bit", a small tensor's state is wide only since that costs little. It goes as a large one's."""
     traits = states.translator.traits
     for name in states.translator.keys & entry.keys() - {*traits.weights, *traits.cancelling}:
-        value = entry[name]
-        if isinstance(value, Tensor) and value.is_floating_point() and value.shape == param.shape:
-            entry[name] = value.to(param.dtype)
+        if is_float_per_element(entry[name], param):
+            entry[name] = entry[name].to(param.dtype)
 
 
 def expand(state_dict: dict[str, Any], groups: list[Group], states: States) -> None:

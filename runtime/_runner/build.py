@@ -39,8 +39,8 @@ def _copy(source: Path, target: Path, is_there: Callable[[Path], bool] = Path.ex
                 shutil.copy(source, partial)
 
 
-def _folder() -> Path:
-    """The runner's, with links to all that it loads. A wheel's files are copied to the cache for it."""
+def _prepare_folder() -> None:
+    """Links all that the runner loads into its folder. A wheel's files are copied to the cache for it."""
     folder, shipped = places.runner_dir(), places.shipped_dir()
     for path in (*shipped.glob("kernels/*.so"), *shipped.glob("libscriptoptim_*.so")):
         _copy(path, places.cache_dir() / path.relative_to(shipped), toolchain.is_whole)
@@ -49,7 +49,6 @@ def _folder() -> Path:
         if not (folder / name).is_symlink():
             with toolchain.writing_to(folder), contextlib.suppress(FileExistsError):
                 (folder / name).symlink_to(target)
-    return folder
 
 
 def _compile(units: Sequence[Unit], linked: str) -> None:
@@ -76,11 +75,14 @@ def _compile(units: Sequence[Unit], linked: str) -> None:
 
 def _link(name: str, search: str, more: Callable[[], Sequence[str | Path]]) -> Path:
     """`more` gives the linker's other arguments."""
-    if (shipped := places.shipped_dir() / name).exists():
-        _copy(shipped, _folder() / name)
-    elif not (places.runner_dir() / name).exists():
-        toolchain.compiler()
-        with toolchain.building(_folder() / name) as partial:
+    shipped, target = places.shipped_dir() / name, places.runner_dir() / name
+    if not shipped.exists() and not target.exists():
+        toolchain.compiler()  # With none, nothing is written.
+    _prepare_folder()
+    if shipped.exists():
+        _copy(shipped, target)
+    elif not target.exists():
+        with toolchain.building(target) as partial:
             if partial is not None:
                 _compile(_UNITS, name)
                 objects = [unit.object_path() for unit in _UNITS]
@@ -92,7 +94,7 @@ def _link(name: str, search: str, more: Callable[[], Sequence[str | Path]]) -> P
     cache.build_library()
     if torch.version.cuda:
         cache.build_cuda_library()
-    return _folder() / name
+    return target
 
 
 def _write(target: Path, text: str) -> None:

@@ -14,7 +14,6 @@ _log = logging.getLogger("scriptoptim")
 
 
 def build_for_any_cpu(sources: Mapping[str, Source]) -> set[Path]:
-    built: set[Path] = set()
     with ThreadPoolExecutor(JOBS) as pool:
         jobs = []
         for name, source in sources.items():
@@ -23,7 +22,6 @@ def build_for_any_cpu(sources: Mapping[str, Source]) -> set[Path]:
             except NoKernel as error:
                 _log.info("%s: stays portable: %s", name, error)
         try:
-            built.update(job.result() for job in jobs)
+            return {job.result() for job in jobs}
         finally:
             pool.shutdown(cancel_futures=True)
-    return built

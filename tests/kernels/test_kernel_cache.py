@@ -36,7 +36,7 @@ def sgd(**arguments):
 @pytest.fixture
 def empty_cache(tmp_path, monkeypatch):
     """Holds only the part that all rules share, which takes long to build."""
-    library = kernels.build_library()
+    library = cache.build_library()
     monkeypatch.setenv("SCRIPTOPTIM_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("SCRIPTOPTIM_KERNEL", raising=False)
     places.cache_dir().mkdir(parents=True)
@@ -126,7 +126,7 @@ def test_a_kernel_that_is_cut_short_is_built_again(empty_cache, length):
 
 def test_a_library_that_is_cut_short_is_not_loaded(empty_cache, monkeypatch):
     sgd(kernel="native")
-    library = kernels.build_library()
+    library = cache.build_library()
     start = library.read_bytes()[:5000]
     library.unlink()
     library.write_bytes(start)

@@ -65,16 +65,16 @@ class Translator:
         for options in (*all_options, *(dict.fromkeys(first, 1.0) for first in all_options[:1])):
             if (kind := tuple(value == 0 for value in options.values())) not in self._tried:
                 for shape in ((1,), (1, 1)):
-                    # The rule may be for other shapes or options only.
-                    with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
-                        names = self.rule.init(torch.ones(shape, device="cpu"), options)
-                        self.keys.update(key for name in names for key in coded.keys_for(name))
+                    names = self.initial_dtypes(shape, None, options)
+                    self.keys.update(key for name in names for key in coded.keys_for(name))
                 self._tried.add(kind)
 
-    def dtypes_for(self, dtype: torch.dtype, options: Options) -> dict[str, torch.dtype]:
-        """Those that `init` gives the entries of such a parameter, if it takes a small one."""
+    def initial_dtypes(
+        self, shape: tuple[int, ...], dtype: torch.dtype | None, options: Options
+    ) -> dict[str, torch.dtype]:
+        """Of the entries that `init` gives such a parameter. A rule for other shapes or options has none."""
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
-            state = self.rule.init(torch.ones(1, 1, dtype=dtype, device="cpu"), options)
+            state = self.rule.init(torch.ones(shape, dtype=dtype, device="cpu"), options)
             return {name: value.dtype for name, value in state.items()}
         return {}
 
