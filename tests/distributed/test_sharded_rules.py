@@ -179,6 +179,10 @@ def compact(rank, kernel):
     pair = Pair(lambda params: so.Muon(params, lr=0.02, state_dtype="8bit"), values).run()
     pair.check(rtol=0, atol=0)
     assert pair.ours.state[pair.params[0]]["momentum_buffer_codes"].dtype == torch.int8
+    for param, other in zip(pair.params, pair.copies, strict=True):
+        value = pair.ours.state_value(param, "momentum_buffer")
+        assert value.placements == param.placements
+        assert_same(whole(value), pair.alone.state_value(other, "momentum_buffer"))
 
     options = {"lr": 0.05, "kernel": kernel, "master_weights": True}
     Pair(lambda params: so.LAMB(params, **options), values).run().check(rtol=2**-7, atol=1e-5)

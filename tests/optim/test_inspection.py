@@ -7,6 +7,7 @@ import torch
 from narrow import KERNELS
 from notebook import define
 from reference import assert_same, params_of
+from targets import assert_stepped
 
 import scriptoptim as so
 from scriptoptim._optim import BUILT_IN, settings
@@ -82,6 +83,23 @@ def test_caution_is_cautious():
     assert plain.defaults == so.AdamW(weights()).defaults
     with pytest.raises(ValueError, match="cautious=True, but the optimizer was built without"):
         plain.add_param_group({"params": weights(), "caution": True})
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_the_other_spellings_step_alike_and_resume(kernel, tmp_path):
+    wanted = stepped(so.AdamW(weights(), cautious=True, state_dtype=BF16, kernel=kernel), 3)
+    first, second = (
+        so.AdamW(weights(), caution=True, state_dtype="bfloat16", kernel=kernel) for _ in range(2)
+    )
+    torch.save(stepped(first, 3).state_dict(), tmp_path / "state.pt")
+    second.load_state_dict(torch.load(tmp_path / "state.pt"))
+    torch._foreach_copy_(params_of(second), params_of(first))
+    stepped(wanted, 3)
+    for opt in (first, second):
+        assert_stepped(stepped(opt, 3), kernel, 2)
+        assert_same(params_of(opt), params_of(wanted))
+        for param, other in zip(params_of(opt), params_of(wanted), strict=True):
+            assert_same(opt.state_value(param, "exp_avg"), wanted.state[other]["exp_avg"].float())
 
 
 def test_repr_is_torchs_with_the_settings_first():

@@ -70,7 +70,7 @@ def test_a_bundle_needs_only_the_c_library(bundle):
     assert {"libtorch_cpu.so", "libscriptoptim_native.so"} <= found.keys()
     assert outside <= {"libc", "libm", "libdl", "librt", "libpthread", "libutil"}
     assert not [path for path in bundle.rglob("*") if path.is_symlink()]
-    assert not list(bundle.glob("lib/**/*python*"))
+    assert not [path for path in bundle.rglob("*python*") if not path.is_relative_to(bundle / "licences")]
 
 
 def test_every_library_in_a_bundle_has_its_licence(bundle):
